@@ -1,0 +1,1 @@
+"""CLIP for phones and small boards. See `clipdiet.runtime` and `clipdiet.pipeline`."""

@@ -1,0 +1,3 @@
+from clipdiet.cli import main
+
+main()

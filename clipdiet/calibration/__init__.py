@@ -1,0 +1,5 @@
+"""Activation ranges."""
+
+from typing import Literal
+
+Method = Literal["mse", "percentile", "minmax"]

@@ -1,0 +1,81 @@
+"""Choose each activation's 8-bit range from what it does on sample inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from clipdiet.calibration import Method
+from clipdiet.quant.graph import Affine
+from clipdiet.quant.network import Network
+
+Range = tuple[float, float]
+Histogram = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""The counts, and the edges of their bins."""
+
+_BINS = 2048
+_TAIL = 1e-5
+
+
+def calibrate(
+    network: Network, batches: Sequence[Mapping[str, Tensor]], method: Method = "mse"
+) -> None:
+    """Set every activation's scale and zero point, and switch `network` to INT8."""
+    ranges = {name: _METHODS[method](*seen) for name, seen in _observe(network, batches).items()}
+    for node in network.topology.nodes:
+        if node.op in ("mask", "max"):  # They copy integers, so the zero point carries over too.
+            lows, highs = zip(ranges[node.name], ranges[node.inputs[0]], strict=True)
+            ranges[node.name] = ranges[node.inputs[0]] = min(lows), max(highs)
+    if "tokens" in ranges:  # The table is int8 about 0.
+        largest = max(map(abs, ranges["tokens"]))
+        ranges["tokens"] = -largest, largest
+    for name, (low, high) in ranges.items():
+        scale = max(high - low, 1e-6) / 255
+        network.set_affine(name, Affine(scale, 128 if name == "tokens" else round(-low / scale)))
+    network.int8 = True
+
+
+def _observe(network: Network, batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Histogram]:
+    names = [name for name in network.groups if name not in ("pixels", "mask")]
+    limits = dict.fromkeys(names, (0.0, 1e-6))
+    counts = {name: torch.zeros(_BINS, dtype=torch.float64) for name in names}
+    with network.in_float():
+        for batch in batches:
+            for name, x in network.compute(batch, names).items():
+                low, high = limits[name]
+                limits[name] = min(low, float(x.amin())), max(high, float(x.amax()))
+        for batch in batches:
+            for name, x in network.compute(batch, names).items():
+                counts[name] += torch.histc(x, _BINS, *limits[name])
+    return {name: (counts[name].numpy(), np.linspace(*limits[name], _BINS + 1)) for name in names}
+
+
+def _min_max(counts: NDArray[np.float64], edges: NDArray[np.float64]) -> Range:
+    return float(edges[0]), float(edges[-1])
+
+
+def _percentile(counts: NDArray[np.float64], edges: NDArray[np.float64]) -> Range:
+    first, last = np.searchsorted(counts.cumsum() / counts.sum(), [_TAIL, 1 - _TAIL])
+    return min(0.0, float(edges[first])), max(0.0, float(edges[last + 1]))
+
+
+def _least_squares(counts: NDArray[np.float64], edges: NDArray[np.float64]) -> Range:
+    """The range at which clipping and rounding together cost least."""
+    centres, shares = (edges[:-1] + edges[1:]) / 2, np.linspace(0.2, 1, 41)[:, None]
+    lows, highs = edges[0] * shares, edges[-1] * shares
+    below = np.maximum(lows - centres, 0) ** 2 @ counts
+    above = np.maximum(centres - highs, 0) ** 2 @ counts
+    # Zero is always exact, and is most of what a ReLU puts out.
+    rounded = counts.sum() - counts[np.abs(centres).argmin()]
+    errors = below[:, None] + above + rounded * ((highs.T - lows) / 255) ** 2 / 12
+    low, high = np.unravel_index(errors.argmin(), errors.shape)
+    return float(lows[low, 0]), float(highs[high, 0])
+
+
+_METHODS: dict[Method, Callable[[NDArray[np.float64], NDArray[np.float64]], Range]] = {
+    "minmax": _min_max,
+    "percentile": _percentile,
+    "mse": _least_squares,
+}

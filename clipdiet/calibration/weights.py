@@ -1,0 +1,89 @@
+"""Prepare a float network's weights for 8 bits."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from clipdiet.quant.network import Conv, Network
+
+Batches = Sequence[Mapping[str, Tensor]]
+
+_DAMPING = 0.01
+_PATCHES = 1024
+
+
+@torch.no_grad()
+def equalize(network: Network, batches: Batches) -> None:
+    """Even out the channels of each activation, which all have to share one scale.
+
+    A channel is divided by a factor where it is made, and multiplied by it where it is read.
+    """
+    topology = network.topology
+    streams = topology.groups("add", "mean", "max", "mask")
+    pinned = {streams[port.name] for port in topology.inputs} | {streams[topology.output.name]}
+    pinned |= {streams[node.name] for node in topology.nodes if node.activation == "relu6"}
+    names = [node.name for node in topology.nodes if streams[node.name] not in pinned]
+    peaks: dict[str, Tensor] = {}
+    with network.in_float():
+        for batch in batches:
+            for name, x in network.compute(batch, names).items():
+                peak = x.abs().amax((0, 2, 3))
+                peaks[name] = peak.maximum(peaks.get(name, peak))
+
+    convs = [network.conv(name) for name in network.convs]
+    for stream in dict.fromkeys(streams[name] for name in names):
+        peak = _relative(torch.stack([peaks[name] for name in names if streams[name] == stream]))
+        readers = [conv for conv in convs if streams[conv.node.inputs[0]] == stream]
+        # A depthwise reader has a scale for each channel and absorbs any factor. A dense one does
+        # not, and shares the unevenness with the activation.
+        columns = [_relative(c.weight.abs().amax((2, 3))) for c in readers if not c.node.depthwise]
+        factor = (peak / torch.stack(columns).amax(0)).sqrt() if columns else peak
+        factor = factor / factor.median()
+        for conv in convs:
+            if streams[conv.node.name] == stream:
+                conv.assign(conv.weight / factor.view(-1, 1, 1, 1), conv.bias / factor)
+        for conv in readers:
+            shape = (-1, 1, 1, 1) if conv.node.depthwise else (1, -1, 1, 1)
+            conv.assign(conv.weight * factor.view(shape), conv.bias)
+
+
+def _relative(rows: Tensor) -> Tensor:
+    """Each column's size against its row's typical one. The floor guards channels seldom seen."""
+    typical = rows.median(1, keepdim=True).values.maximum(rows.mean(1, keepdim=True) / 4)
+    return (rows / typical.clamp(min=1e-12)).square().mean(0).sqrt().clamp(min=0.5)
+
+
+@torch.no_grad()
+def round_weights(network: Network, batches: Batches) -> None:
+    """Put the weights of dense convolutions on their grids, each making up for those before it.
+
+    This is the error feedback of optimal brain quantization. The bias takes up the mean error.
+    """
+    convs = [conv for conv in map(network.conv, network.convs) if not conv.node.depthwise]
+    sources = list({conv.node.inputs[0] for conv in convs})
+    moments: dict[Conv, Tensor] = {}
+    generator = torch.Generator().manual_seed(0)
+    with network.in_float():
+        for batch in batches:
+            values = network.compute(batch, sources)
+            for conv in convs:
+                node, (top, left, bottom, right) = conv.node, conv.node.padding
+                x = F.pad(values[node.inputs[0]], (left, right, top, bottom))
+                patches = F.unfold(x, node.kernel, stride=node.stride).transpose(1, 2).flatten(0, 1)
+                patches = patches[torch.randperm(len(patches), generator=generator)[:_PATCHES]]
+                patches = F.pad(patches, (0, 1), value=1)  # The bias is the weight of a constant.
+                moments[conv] = moments.get(conv, 0) + (patches.T @ patches).double()
+    for conv, moment in moments.items():
+        conv.fit_scale()
+        moment.diagonal()[:-1] += _DAMPING * moment.diagonal()[:-1].mean() + 1e-9
+        spread = torch.linalg.cholesky(torch.linalg.inv(moment), upper=True).float()
+        rows = torch.cat([conv.weight.flatten(1), conv.bias[:, None]], dim=1).T.contiguous()
+        scale, limit = conv.scale.flatten(), conv.node.weight_limit
+        for i in range(len(rows) - 1):
+            rounded = (rows[i] / scale).round().clamp(-limit, limit) * scale
+            rows[i + 1 :].addr_(spread[i, i + 1 :], (rounded - rows[i]) / spread[i, i])
+            rows[i] = rounded
+        conv.direction.copy_(rows[:-1].T.reshape_as(conv.direction) / conv.gain)
+        conv.bias.copy_(rows[-1])

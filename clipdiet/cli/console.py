@@ -1,0 +1,91 @@
+"""What every command does around its work: progress on stderr, one message for an error."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from clipdiet import progress
+from clipdiet.errors import CheckFailed, ClipdietError
+
+# The modules that only the build extra brings.
+_BUILD_MODULES = {
+    *("ai_edge_litert", "coremltools", "flatbuffers", "lightning", "onnx", "open_clip"),
+    *("platformdirs", "safetensors", "scipy", "skimage", "timm", "torch", "torchvision"),
+}
+_SECONDS_BETWEEN_LINES = 20
+
+
+@contextmanager
+def running(as_json: bool) -> Iterator[None]:
+    """Exit with 1 for a failed check and 2 for bad input. With `as_json`, stdout gets the error too."""
+    # The hub greets every download without a token with a warning.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        with progress.showing(_bar if sys.stderr.isatty() else _lines):
+            yield
+    except (ClipdietError, OSError, ModuleNotFoundError, KeyboardInterrupt) as error:
+        message, status = _explain(error)
+        typer.echo(f"error: {printable(message)}", err=True)
+        if as_json:
+            print_json({"error": message})
+        raise typer.Exit(status) from error
+
+
+def _explain(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, KeyboardInterrupt):
+        return "stopped. The same command takes up the work again.", 130
+    if isinstance(error, ModuleNotFoundError):
+        if (error.name or "").partition(".")[0] not in _BUILD_MODULES:
+            raise error
+        return f'this needs the build extra ({error.name} is missing): pip install ".[build]"', 2
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}", 2
+    return str(error), 1 if isinstance(error, CheckFailed) else 2
+
+
+def print_json(result: Any) -> None:
+    typer.echo(json.dumps(result if isinstance(result, dict) else asdict(result)))
+
+
+def printable(text: str) -> str:
+    """A file's name may hold control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(line: str = "") -> None:
+    typer.echo(printable(line))
+
+
+@contextmanager
+def _bar(description: str, total: int) -> Iterator[progress.Advance]:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(f"{description:<28}", total=total)
+        yield lambda steps: bar.advance(task, steps)
+
+
+@contextmanager
+def _lines(description: str, total: int) -> Iterator[progress.Advance]:
+    """For a log file: a line now and then, and one at the end of all but the quickest work."""
+    started = printed = time.monotonic()
+    done = 0
+
+    def advance(steps: int) -> None:
+        nonlocal done, printed
+        done += steps
+        if time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
+            printed = time.monotonic()
+            typer.echo(f"{description}: {done}/{total}", err=True)
+
+    yield advance
+    if (seconds := time.monotonic() - started) > 1:
+        typer.echo(f"{description}: done in {seconds:.0f} s", err=True)

@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from clipdiet.cli import options, tables
+from clipdiet.cli.console import print_json, running, say
+
+
+def command(
+    data: options.Data,
+    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")],
+    start: options.Start = "starter",
+    texts: options.Texts = None,
+    preset: options.Preset = "tiny",
+    recipe: options.RecipeFile = None,
+    teacher: options.Teacher = None,
+    backbone: options.Backbone = None,
+    seed: options.Seed = None,
+    json: options.Json = False,
+) -> None:
+    """Train a student, in float and then under INT8. Resumes if it was stopped."""
+    with running(json):
+        from clipdiet.distill.recipe import load_recipe
+        from clipdiet.pipeline.distill import distill
+
+        settings = load_recipe(recipe, teacher=teacher, backbone=backbone, seed=seed)
+        result = distill(data, output, start=start, texts=texts, recipe=settings)
+    if json:
+        return print_json(result)
+    tables.skipped(result.skipped)
+    tables.figures(result.figures)
+    for note in result.notes:
+        say(note)
+    say(f"Trained on {result.photos.train} photos. The run is in {output}.")

@@ -1,0 +1,20 @@
+from typing import Annotated
+
+from typer import Argument
+
+from clipdiet.cli import options, tables
+from clipdiet.cli.console import print_json, running
+
+
+def command(
+    run: Annotated[str, Argument(help="A finished run, a bundle, or starter.")],
+    output: options.BundleOut,
+    formats: options.Formats = "onnx,tflite,coreml",
+    json: options.Json = False,
+) -> None:
+    """Write a student as a bundle, and verify it."""
+    with running(json):
+        from clipdiet.pipeline.export import export
+
+        exported = export(run, output, formats)
+    print_json(exported) if json else tables.exported(exported)

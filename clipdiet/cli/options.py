@@ -1,0 +1,25 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from clipdiet.runtime.backends import Backend as BackendName
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Data = Annotated[list[Path], Argument(help="Folders of photos, with or without captions.")]
+ModelName = Annotated[str, Option(help="A bundle, starter, teacher or teacher:NAME.")]
+Backend = Annotated[BackendName | None, Option(help="The runtime. ONNX if the bundle has it.")]
+Formats = Annotated[str, Option("--format", help="Which of onnx, tflite and coreml, with commas.")]
+BundleOut = Annotated[Path, Option("--output", "-o", help="The bundle's folder.")]
+
+Start = Annotated[
+    str, Option("--from", help="Start from a bundle, a run, starter, or none (the backbone).")
+]
+Texts = Annotated[Path | None, Option(help="A file of queries like your users', one a line.")]
+RecipeFile = Annotated[Path | None, Option("--recipe", help="A TOML file of training settings.")]
+Preset = Annotated[Literal["tiny"], Option(help="The student's size.")]
+Teacher = Annotated[str | None, Option(help="An open_clip model, as ARCHITECTURE/TAG.")]
+Backbone = Annotated[str | None, Option(help="A timm CNN, with --from none.")]
+Seed = Annotated[int | None, Option(help="The seed of all that is random in training.")]

@@ -1,0 +1,74 @@
+"""Results in words, for the commands that share them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from clipdiet.cli.console import say
+from clipdiet.runtime.encoder import Skipped
+from clipdiet.runtime.manifest import Figures, Recall
+
+if TYPE_CHECKING:
+    from clipdiet.export.verify import Verification
+    from clipdiet.pipeline.export import Exported
+    from clipdiet.pipeline.search import Hit
+
+_MOST_LISTED = 50
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  " + "   ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)).rstrip())
+
+
+def skipped(files: Sequence[Skipped]) -> None:
+    for file in files[:_MOST_LISTED]:
+        say(f"Skipped {file.path}: {file.reason}")
+    if len(files) > _MOST_LISTED:
+        say(f"Skipped {len(files) - _MOST_LISTED} more. --json lists them all.")
+
+
+def recall(figures: Recall | None) -> str:
+    return f"{figures.r1:.1f} / {figures.r5:.1f} / {figures.r10:.1f}" if figures else ""
+
+
+def figures(measured: Sequence[Figures]) -> None:
+    if not measured:
+        return
+    first = measured[0]
+    say(f"On {first.photos} held-out photos and {first.queries} queries:")
+    header = ["", f"Top-{first.k} overlap with the teacher"]
+    header += ["Text to image R@1/5/10", "Image to text"] if first.text_to_image else ["", ""]
+    rows = [
+        [f.model, f"{f.overlap:.3f}", recall(f.text_to_image), recall(f.image_to_text)]
+        for f in measured
+    ]
+    table([header, *rows])
+
+
+def verification(checked: "Verification") -> None:
+    rows = [
+        [
+            c.file,
+            c.runtime,
+            str(c.inputs),
+            "" if c.lowest_cosine is None else f"{c.lowest_cosine:.5f}",
+        ]
+        for c in checked.files
+    ]
+    say("Against the integer simulation:")
+    table([["File", "Run in", "Inputs", "Lowest cosine"], *rows])
+
+
+def exported(result: "Exported") -> None:
+    verification(result.verification)
+    figures(result.figures)
+    for note in result.notes:
+        say(note)
+    size = f"{result.parameters / 1e6:.2f}M parameters"
+    say(f"Wrote and verified {result.bundle}: {', '.join(result.formats)}; {size}.")
+
+
+def hits(found: Sequence["Hit"]) -> None:
+    for hit in found:
+        say(f"{hit.score:7.3f}  {hit.path}")

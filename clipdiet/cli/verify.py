@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, echo
+
+from clipdiet.cli import options, tables
+from clipdiet.cli.console import print_json, printable, running, say
+
+
+def command(
+    bundle: Annotated[str, Argument(help="A bundle, or starter.")],
+    data: Annotated[
+        Path | None, Option(help="Also check on this folder's photos and captions.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Read each file of a bundle back, and check it against the integer graph."""
+    with running(json):
+        from clipdiet.pipeline.verify import verify
+
+        checked = verify(bundle, data)
+    if json:
+        print_json(checked)
+    elif checked.files:
+        tables.verification(checked)
+    if not checked.ok:
+        echo(f"error: {printable(checked.summary)}", err=True)
+        raise Exit(1)
+    if not json:
+        say("Every scale and weight is the integer graph's, and no operator is in float.")

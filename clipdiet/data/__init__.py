@@ -1,0 +1,1 @@
+"""Folders and caption tables read as samples, their split, and the figures measured on them."""

@@ -1,0 +1,168 @@
+"""Caption tables as people save them: CSV, TSV, JSON Lines and COCO JSON."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from clipdiet.errors import InputError
+
+Row = tuple[str, str]
+"""A photo's name as the table gives it, and one caption."""
+
+# In order of preference, compared without case, spaces or punctuation.
+_PHOTO_COLUMNS = (
+    *("filepath", "imagepath", "path", "filename", "imagefile", "imagefilename", "imagename"),
+    *("image", "file", "photo", "picture", "img", "imageid"),
+)
+_CAPTION_COLUMNS = (
+    *("caption", "captions", "text", "sentence", "sentences", "description", "comment"),
+    *("alttext", "title"),
+)
+_SEPARATORS = ",\t;|"
+_HEADER_WITHIN = 20
+_GLANCE = 2**16
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text. Save it with the encoding UTF-8.") from error
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+
+
+def read_sentences(path: Path) -> list[str]:
+    """One sentence a line, without blank lines."""
+    sentences = list(filter(None, map(str.strip, read_text(path).split("\n"))))
+    if not sentences:
+        raise InputError(f"{path}: holds no sentences")
+    return sentences
+
+
+def is_caption_table(path: Path) -> bool:
+    """By its name, or for a COCO file, which goes by many names, by the keys at its two ends."""
+    pattern = r"(captions([_ -].*)?|metadata)\.(csv|tsv|jsonl)|captions\.txt|.*captions.*\.json"
+    if re.fullmatch(pattern, path.name.lower()):
+        return True
+    if path.suffix.lower() != ".json" or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        ends = file.read(_GLANCE)
+        file.seek(max(len(ends), path.stat().st_size - _GLANCE))
+        ends += file.read()
+    return all(key in ends for key in (b'"file_name"', b'"image_id"', b'"caption"'))
+
+
+def read_table(path: Path) -> list[Row]:
+    text = read_text(path)
+    reader = {".jsonl": _json_lines, ".json": _json}.get(path.suffix.lower(), _delimited)
+    rows = [(name.strip(), " ".join(caption.split())) for name, caption in reader(path, text)]
+    return [(name, caption) for name, caption in rows if caption]
+
+
+def _plain(name: object) -> str:
+    return re.sub(r"[\W_]", "", str(name).lower())
+
+
+def _columns(names: Iterable[object]) -> tuple[int, list[int]] | None:
+    """The position of the photo column, and those of `caption`, or `caption 1`, `caption 2`..."""
+    plain = [_plain(name) for name in names]
+    photo = next((plain.index(name) for name in _PHOTO_COLUMNS if name in plain), None)
+    for wanted in _CAPTION_COLUMNS:
+        captions = [i for i, name in enumerate(plain) if name.rstrip("0123456789") == wanted]
+        if photo is not None and captions:
+            return photo, captions
+    return None
+
+
+def _no_columns(where: object) -> InputError:
+    return InputError(f"{where}: needs a column named image and one named caption")
+
+
+def _delimited(path: Path, text: str) -> Iterator[Row]:
+    lines = text.split("\n")
+    for skipped, line in enumerate(lines[:_HEADER_WITHIN]):
+        for separator in _SEPARATORS:
+            header = [cell.strip('" ') for cell in line.split(separator)]
+            if columns := _columns(header):
+                body = "\n".join(lines[skipped + 1 :])
+                return _records(path, body, skipped + 1, separator, header, columns)
+    raise _no_columns(path)
+
+
+def _records(
+    path: Path,
+    body: str,
+    lines_before: int,
+    separator: str,
+    header: list[str],
+    columns: tuple[int, list[int]],
+) -> Iterator[Row]:
+    photo, captions = columns
+    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
+    line = lines_before + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(
+                    f"{path}, line {line}: more cells than the header has. "
+                    f"Put quotes around a caption that holds {separator!r}."
+                )
+            cells += [""] * len(header)
+            if _columns(cells) is None:
+                yield from ((cells[photo], cells[column]) for column in captions)
+            line = lines_before + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a cell that starts with a quote must end with one, "
+            f"and a quote inside it must be doubled ({error})"
+        ) from error
+
+
+def _parse_json(where: object, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{where}: not valid JSON ({error})") from error
+
+
+def _object(where: object, record: Any) -> Iterator[Row]:
+    columns = _columns(record) if isinstance(record, dict) else None
+    if columns is None:
+        raise _no_columns(where)
+    values = list(record.values())
+    for value in (values[column] for column in columns[1]):
+        for caption in value if isinstance(value, list) else [value]:
+            if not isinstance(caption, str | None):
+                raise InputError(f"{where}: a caption must be text")
+            yield str(values[columns[0]]), caption or ""
+
+
+def _json_lines(path: Path, text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            where = f"{path}, line {number}"
+            yield from _object(where, _parse_json(where, line))
+
+
+def _json(path: Path, text: str) -> Iterator[Row]:
+    document = _parse_json(path, text)
+    if isinstance(document, list):
+        for number, record in enumerate(document, 1):
+            yield from _object(f"{path}, item {number}", record)
+        return
+    try:
+        names = {str(image["id"]): image["file_name"].strip() for image in document["images"]}
+        for note in document["annotations"]:
+            yield names[str(note["image_id"])], note["caption"].strip()
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path}: not COCO captions, which have images (id, file_name) and "
+            f"annotations (image_id, caption): {error}"
+        ) from error

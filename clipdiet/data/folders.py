@@ -1,0 +1,152 @@
+"""Folders of photos read as samples: with captions, in class folders, or bare."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from clipdiet.data.captions import is_caption_table, read_table, read_text
+from clipdiet.errors import InputError
+from clipdiet.runtime.encoder import Skipped
+from clipdiet.runtime.pixels import PHOTO_SUFFIXES
+from clipdiet.storage import StrPath
+
+T = TypeVar("T")
+
+# Folders of thumbnails and deleted files, which are not hidden by a dot.
+_PASSED_OVER = frozenset({"@eaDir", "__MACOSX", "$RECYCLE.BIN", "#recycle", "lost+found"})
+
+
+@dataclass(frozen=True)
+class Sample:
+    path: Path
+    captions: tuple[str, ...] = ()
+    label: str | None = None
+    """The subfolder that holds the photo. Only `eval` reads it as a class."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    photos: list[Path]
+    others: list[Path]
+    unreadable: list[Skipped]
+    """Subfolders that could not be listed."""
+
+
+def list_folder(folder: Path) -> Listing:
+    """Every file below `folder`, sorted. Hidden files and what clipdiet wrote are passed over."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
+    listing, visited = Listing([], [], []), set()
+
+    def note(error: OSError) -> None:
+        listing.unreadable.append(Skipped(error.filename, error.strerror or "cannot be listed"))
+
+    for root, folders, files in os.walk(folder, onerror=note, followlinks=True):
+        real = os.path.realpath(root)
+        # A bundle's golden picture is no photo of the user's, wherever the bundle was put.
+        in_bundle = {"manifest.json", "codebook.u8"} <= set(files)
+        if real in visited or in_bundle:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(f for f in folders if not f.startswith(".") and f not in _PASSED_OVER)
+        for name in sorted(name for name in files if not name.startswith(".")):
+            is_photo = os.path.splitext(name)[1].lower() in PHOTO_SUFFIXES
+            (listing.photos if is_photo else listing.others).append(Path(root, name))
+    if not listing.photos:
+        cause = listing.unreadable[0].reason if not visited else "holds no photos"
+        raise InputError(f"{folder}: {cause}")
+    return listing
+
+
+def read_folders(folders: Iterable[StrPath]) -> tuple[list[Sample], list[Skipped]]:
+    """The photos of all `folders`, and the rows or subfolders that had to be passed over."""
+    samples: dict[str, Sample] = {}
+    skipped: list[Skipped] = []
+    for folder in map(Path, folders):
+        listing = list_folder(folder)
+        skipped += listing.unreadable
+        captions = _sidecar_captions(listing)
+        for table in (path for path in listing.others if is_caption_table(path)):
+            skipped += _add_table(table, folder, listing.photos, captions)
+        for path in listing.photos:
+            parts = path.relative_to(folder).parts
+            sample = Sample(path, tuple(captions[path]), parts[0] if len(parts) > 1 else None)
+            samples.setdefault(os.path.abspath(path), sample)
+    if not samples:
+        raise InputError("no folder of photos was given")
+    return list(samples.values()), skipped
+
+
+def _sidecar_captions(listing: Listing) -> defaultdict[Path, list[str]]:
+    """From `dog.txt` or `dog.jpg.txt` beside `dog.jpg`, one caption a line."""
+    notes = {_key(path.with_suffix("")): path for path in listing.others if _is_note(path)}
+    captions = defaultdict(list)
+    for photo in listing.photos:
+        if note := notes.get(_key(photo)) or notes.get(_key(photo.with_suffix(""))):
+            lines = (" ".join(line.split()) for line in read_text(note).split("\n"))
+            # Detection data sets keep rows of numbers under the same names.
+            captions[photo] = [line for line in lines if any(map(str.isalpha, line))]
+    return captions
+
+
+def _is_note(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and not is_caption_table(path)
+
+
+def _key(name: object) -> str:
+    return unicodedata.normalize("NFC", str(name)).replace("\\", "/").casefold()
+
+
+def _add_table(
+    table: Path, folder: Path, photos: Sequence[Path], captions: defaultdict[Path, list[str]]
+) -> list[Skipped]:
+    """Give each row's caption to its photo. Returns the names that have no photo."""
+    below = [photo for photo in photos if photo.is_relative_to(table.parent)]
+    # COCO keeps its tables in a folder of their own, beside the photos' folder.
+    base, candidates = (table.parent, below) if below else (folder, photos)
+    exact = {photo.relative_to(base).as_posix(): photo for photo in candidates}
+    endings: defaultdict[str, list[Path]] = defaultdict(list)
+    for name, photo in exact.items():
+        parts = _key(name).split("/")
+        for start in range(len(parts)):
+            ending = "/".join(parts[start:])
+            endings[ending].append(photo)
+            endings[os.path.splitext(ending)[0]].append(photo)
+
+    def find(name: str) -> Path | None:
+        """The photo whose path ends most like `name`, which may be a path on another machine."""
+        parts = _key(name).split("/")
+        for start in range(len(parts)):
+            matches = endings.get("/".join(parts[start:]), [])
+            if start:  # A name of a missing dogs/1.jpg must not fall on cats/1.jpg.
+                depth = len(parts) - start
+                matches = [m for m in matches if len(m.relative_to(base).parts) == depth]
+            if len(matches) > 1:
+                raise InputError(f"{table}: {name!r} could be {matches[0]} or {matches[1]}")
+            if matches:
+                return matches[0]
+        return None
+
+    rows = read_table(table)
+    found = {name: exact.get(name) or find(name) for name in dict(rows)}
+    if rows and not any(found.values()):
+        raise InputError(f"{table}: none of its photos is in {folder}, such as {rows[0][0]!r}")
+    for name, caption in rows:
+        if photo_named := found[name]:
+            captions[photo_named].append(caption)
+    return [
+        Skipped(str(base / name), f"named in {table.name}, but there is no such photo")
+        for name, photo in found.items()
+        if photo is None
+    ]
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """At most `most` of `items`, evenly spread and in order."""
+    count = min(most, len(items))
+    return [items[i * len(items) // count] for i in range(count)]

@@ -1,0 +1,64 @@
+"""Retrieval and classification figures, from unit vectors, in bounded memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clipdiet.runtime.encoder import Vectors
+from clipdiet.runtime.manifest import Recall
+
+Positions = NDArray[np.int64]
+
+
+def _scores(queries: Vectors, gallery: Vectors) -> Iterator[tuple[slice, Vectors]]:
+    step = max(1, 2**24 // len(gallery))
+    for start in range(0, len(queries), step):
+        yield slice(start, start + step), queries[start : start + step] @ gallery.T
+
+
+def top_k(queries: Vectors, gallery: Vectors, k: int) -> Positions:
+    """For each query its best `k` of the gallery, best first, [queries, min(k, gallery)]."""
+    k = min(k, len(gallery))
+    found = np.empty((len(queries), k), np.int64)
+    for rows, scores in _scores(queries, gallery):
+        best = np.argpartition(scores, -k, axis=1)[:, -k:]
+        order = np.argsort(-np.take_along_axis(scores, best, 1), axis=1, kind="stable")
+        found[rows] = np.take_along_axis(best, order, 1)
+    return found
+
+
+def ranks(
+    queries: Vectors, gallery: Vectors, query_keys: Positions, gallery_keys: Positions
+) -> Positions:
+    """How many wrong answers come before each query's first right one. A tie counts against.
+
+    An answer is right if its key equals the query's.
+    """
+    found = np.empty(len(queries), np.int64)
+    for rows, scores in _scores(queries, gallery):
+        right = query_keys[rows, None] == gallery_keys
+        best = scores.max(1, where=right, initial=-np.inf, keepdims=True)
+        found[rows] = ((scores >= best) & ~right).sum(1)
+    return found
+
+
+def recall(found: Positions) -> Recall:
+    """From the result of `ranks`."""
+    return Recall(*(round(100 * float(np.mean(found < k)), 2) for k in (1, 5, 10)))
+
+
+def recall_both_ways(
+    photos: Vectors, captions: Vectors, owners: Positions
+) -> tuple[Recall, Recall]:
+    """Text to image, and image to text. Caption i describes photo `owners[i]`."""
+    captioned = np.unique(owners)
+    return (
+        recall(ranks(captions, photos, owners, np.arange(len(photos)))),
+        recall(ranks(photos[captioned], captions, captioned, owners)),
+    )
+
+
+def agreement(found: Positions, truth: Positions) -> NDArray[np.bool_]:
+    """Which entries of each row of `truth` are in that row of `found`. Its mean is the overlap."""
+    return np.asarray((truth[:, :, None] == found[:, None, :]).any(2))

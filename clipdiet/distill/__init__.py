@@ -1,0 +1,1 @@
+"""The teacher and its cache, the student, and its training."""

@@ -1,0 +1,100 @@
+"""The `tiny` student as ordinary torch modules, and its lowering to networks."""
+
+import numpy as np
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from clipdiet.errors import InputError
+from clipdiet.quant.graph import PIXELS, Input
+from clipdiet.quant.lower import Unsupported, lower
+from clipdiet.quant.network import Network
+from clipdiet.runtime.tokens import CONTEXT_LENGTH
+
+BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
+IMAGE_SIZE = 224
+TOKEN_WIDTH = 48
+
+
+class ImageTower(nn.Module):
+    """A backbone's pooled features, and one linear layer into the teacher's space."""
+
+    def __init__(self, backbone: nn.Module, dim: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = nn.Conv2d(backbone.num_features, dim, 1)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.head(self.backbone.forward_features(pixels).mean((2, 3), keepdim=True))
+
+
+class TextBlock(nn.Module):
+    """A causal depthwise convolution and an MLP. Causal, so that padding never reaches a word."""
+
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.mix = nn.Conv2d(width, width, (1, kernel), groups=width)
+        self.expand = nn.Conv2d(width, 2 * width, 1)
+        self.project = nn.Conv2d(2 * width, width, 1)
+        with torch.no_grad():
+            self.mix.weight[..., -1] += 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = self.mix(F.pad(x, (self.kernel - 1, 0)))
+        return x + self.project(F.relu(self.expand(mixed)))
+
+
+class TextEncoder(nn.Module):
+    """Max pooling, unlike a mean, gives one word and seventy the same 8-bit range."""
+
+    def __init__(self, dim: int, width: int = 144, pooled: int = 768) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(TOKEN_WIDTH, width, 1)
+        self.blocks = nn.Sequential(*(TextBlock(width, kernel) for kernel in (3, 3, 5)))
+        self.features = nn.Conv2d(width, pooled, 1)
+        self.head = nn.Conv2d(pooled, dim, 1)
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        features = F.relu(self.features(self.blocks(self.stem(tokens)))) * mask
+        return self.head(features.amax((2, 3), keepdim=True))
+
+
+def image_network(backbone: str, size: int, dim: int, pretrained: bool = True) -> Network:
+    """With `pretrained` off it downloads nothing, and so is a quick check of `backbone`."""
+    try:
+        model = timm.create_model(backbone, pretrained=pretrained, num_classes=0)
+    except Exception as error:  # timm, the hub and the file readers each have their own.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"backbone {backbone}: timm cannot load it ({reason})") from error
+    try:
+        network = lower(ImageTower(model, dim), (Input("pixels", (size, size, 3)),))
+    except Exception as error:  # Tracing fails in many ways on a model that is no plain CNN.
+        reason = error if isinstance(error, Unsupported) else f"it is not a CNN for {size} pixels"
+        raise InputError(
+            f"backbone {backbone} is not supported: {reason}. Use a CNN with ReLU or ReLU6, "
+            f"such as {BACKBONE}, mobilenetv2_100 or efficientnet_lite0."
+        ) from error
+    _fold_normalisation(network, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    return network
+
+
+@torch.no_grad()
+def _fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[float]) -> None:
+    """Make the first convolution take pixels as `PIXELS` gives them."""
+    stem = network.conv(network.topology.nodes[0].name)
+    means, deviations = (
+        255 * torch.tensor(values).view(1, 3, 1, 1) for values in (mean, deviation)
+    )
+    shift = (stem.weight * (PIXELS.zero_point - means) / deviations).sum((1, 2, 3))
+    stem.assign(stem.weight / (deviations * PIXELS.scale), stem.bias + shift)
+
+
+def text_network(typical: np.ndarray) -> Network:
+    """An untrained text network whose output starts near the embedding `typical`."""
+    encoder = TextEncoder(len(typical))
+    with torch.no_grad():
+        encoder.head.bias.copy_(torch.tensor(typical) * len(typical) ** 0.5)
+    tokens, mask = (1, CONTEXT_LENGTH, TOKEN_WIDTH), (1, CONTEXT_LENGTH, 1)
+    return lower(encoder, (Input("tokens", tokens), Input("mask", mask)))

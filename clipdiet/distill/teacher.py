@@ -1,0 +1,178 @@
+"""An open_clip model as the teacher, behind the cache."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import open_clip
+import torch
+from numpy.typing import NDArray
+from open_clip.transformer import text_global_pool
+from torch import Tensor
+from torch.nn import functional as F
+
+from clipdiet.distill.cache import Cache
+from clipdiet.errors import InputError, UnreadablePhoto
+from clipdiet.runtime.encoder import Encoder, as_texts
+from clipdiet.runtime.pixels import Pixels, load_many
+
+DEFAULT_TEACHER = "ViT-B-32/openai"
+
+_BATCH = 32
+
+
+class Teacher(Encoder):
+    """`name` is `ARCHITECTURE/TAG`, `ARCHITECTURE/FILE`, `hf-hub:REPO` or `local-dir:FOLDER`.
+
+    `space` names the embedding space. It goes into bundles, so local weights appear in it by
+    their digest and never by their path.
+    """
+
+    def __init__(self, name: str = DEFAULT_TEACHER) -> None:
+        self.name = name
+        self._arguments, self.space = _resolve(name)
+        self.image_tower = self.space
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.dim = int(self._embed_tokens(self.tokenizer(["a photo"])).shape[1])
+        self.image_size = int(np.max(self.model.visual.preprocess_cfg["size"]))
+        self.cache = Cache(self.space, self.dim)
+
+    @cached_property
+    def model(self) -> Any:
+        try:
+            model = open_clip.create_model(**self._arguments, require_pretrained=True)
+        except Exception as error:  # The hub, the file readers and torch each have their own.
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(f"teacher {self.name}: cannot be loaded ({reason})") from error
+        return model.to(self.device).eval().requires_grad_(False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            return open_clip.get_tokenizer(self._arguments["model_name"])
+        except (ImportError, OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"teacher {self.name}: no tokenizer ({error})") from error
+
+    def unload(self) -> None:
+        """Free the weights. They load again when they are next needed."""
+        self.__dict__.pop("model", None)
+
+    def token_table(self) -> Tensor:
+        """The text tower's input embeddings, [vocabulary, width]."""
+        text = getattr(self.model, "text", self.model)
+        table = getattr(text, "token_embedding", None) or text.transformer.get_input_embeddings()
+        return table.weight.detach().float().cpu()
+
+    @torch.inference_mode()
+    def encode_pixels(self, pixels: Pixels) -> NDArray[np.float32]:
+        if len(pixels) > _BATCH:
+            starts = range(0, len(pixels), _BATCH)
+            return np.concatenate([self.encode_pixels(pixels[i : i + _BATCH]) for i in starts])
+        config = self.model.visual.preprocess_cfg
+        batch = torch.tensor(pixels, device=self.device) / 255
+        batch = (batch - batch.new_tensor(config["mean"])) / batch.new_tensor(config["std"])
+        return self.model.encode_image(batch.permute(0, 3, 1, 2), normalize=True).cpu().numpy()
+
+    def encode_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        texts = as_texts(texts)
+        vectors = np.empty((len(texts), self.dim), np.float32)
+        for start in range(0, len(texts), 128):
+            vectors[start : start + 128] = self._embed_batch(texts[start : start + 128])
+        return vectors
+
+    def cached_photos(self, paths: Sequence[Path], keys: Sequence[bytes]) -> NDArray[np.float32]:
+        """Unit vectors [n, dim] of readable photos, whose files have the digests `keys`."""
+
+        def compute(positions: list[int]) -> NDArray[np.float32]:
+            batch = []
+            for pixels in load_many([paths[i] for i in positions], self.image_size):
+                if isinstance(pixels, UnreadablePhoto):
+                    raise pixels
+                batch.append(pixels)
+            return self.encode_pixels(np.stack(batch))
+
+        return self.cache.fetch([b"p" + key for key in keys], compute, _BATCH, "Teacher: photos")
+
+    def cached_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """Unit vectors [n, dim]."""
+        order = sorted(range(len(texts)), key=lambda i: len(texts[i]))
+        keys = [b"t" + hashlib.sha256(texts[i].encode(errors="replace")).digest() for i in order]
+        vectors = self.cache.fetch(
+            keys,
+            lambda positions: self._embed_batch([texts[order[i]] for i in positions]),
+            1024,
+            "Teacher: sentences",
+        )
+        return vectors[np.argsort(order)]
+
+    def _embed_batch(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """Embed sentences of like length together, so that little padding is computed."""
+        tokens = self.tokenizer(list(texts))
+        vectors = np.empty((len(texts), self.dim), np.float32)
+        for rows in _lengths(tokens).argsort().split(96):
+            vectors[rows.numpy()] = self._embed_tokens(tokens[rows]).cpu().numpy()
+        return vectors
+
+    @torch.inference_mode()
+    def _embed_tokens(self, tokens: Tensor) -> Tensor:
+        model, tokens = self.model, tokens.to(self.device)
+        causal = type(model) is open_clip.CLIP and model.attn_mask is not None
+        if not (causal and model.text_pool_type == "argmax"):
+            return model.encode_text(tokens, normalize=True)
+        # Under a causal mask the end token never sees the padding, so cutting it off is exact.
+        length = int(_lengths(tokens).max())
+        tokens = tokens[:, :length]
+        x = model.token_embedding(tokens) + model.positional_embedding[:length]
+        x = model.transformer(x, attn_mask=model.attn_mask[:length, :length])
+        x = text_global_pool(model.ln_final(x), tokens, "argmax")
+        projection = model.text_projection
+        if projection is not None:
+            x = projection(x) if isinstance(projection, torch.nn.Linear) else x @ projection
+        return F.normalize(x, dim=-1)
+
+
+def _lengths(tokens: Tensor) -> Tensor:
+    """Each row's length without its trailing zeros."""
+    return ((tokens != 0) * torch.arange(1, tokens.shape[1] + 1, device=tokens.device)).amax(1)
+
+
+def teacher_space(name: str) -> str:
+    """The embedding space of the teacher `name`, which is checked but not loaded."""
+    return _resolve(name)[1]
+
+
+def _resolve(name: str) -> tuple[dict[str, Any], str]:
+    """The arguments of `open_clip.create_model`, and the name of the embedding space."""
+    if name.startswith("hf-hub:"):
+        return {"model_name": name}, name
+    if name.startswith("local-dir:"):
+        folder = Path(name.removeprefix("local-dir:"))
+        if not folder.is_dir():
+            raise InputError(f"teacher {name}: no such folder")
+        return {"model_name": name}, f"local/{_digest(sorted(folder.glob('open_clip_*')))}"
+    architecture, _, weights = name.partition("/")
+    if architecture not in open_clip.list_models():
+        raise InputError(
+            f"teacher {name}: open_clip has no architecture {architecture!r}. "
+            f"Name one as ARCHITECTURE/TAG, such as {DEFAULT_TEACHER}."
+        )
+    arguments: dict[str, Any] = {"model_name": architecture, "pretrained": weights}
+    if config := open_clip.get_pretrained_cfg(architecture, weights):
+        # OpenAI's weights were trained with QuickGELU, and are silently worse without it.
+        arguments["force_quick_gelu"] = bool(config.get("quick_gelu"))
+        return arguments, f"{architecture.removesuffix('-quickgelu')}/{weights.lower()}"
+    if Path(weights).is_file():
+        return arguments, f"local/{architecture}-{_digest([Path(weights)])}"
+    tags = ", ".join(open_clip.list_pretrained_tags_by_model(architecture)) or "none"
+    raise InputError(f"teacher {name}: {weights!r} is neither a file nor one of its tags ({tags})")
+
+
+def _digest(files: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,29 @@
+"""The few errors that clipdiet raises. Each message names the file or value and the cause."""
+
+
+class ClipdietError(Exception):
+    """The base of every error that clipdiet raises on purpose."""
+
+
+class InputError(ClipdietError, ValueError):
+    """A file, folder or argument cannot be used. Commands exit with status 2."""
+
+
+class UnreadablePhoto(InputError):
+    """One photo cannot be decoded. Work on many photos skips it and lists it."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path = path
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+class MissingExtra(InputError):
+    """The work needs packages that only an optional extra installs."""
+
+
+class CheckFailed(ClipdietError):
+    """An exported file does not do what the integer graph does. Commands exit with status 1."""

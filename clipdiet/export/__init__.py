@@ -1,0 +1,1 @@
+"""One writer a format, the bundle, and its verification."""

@@ -1,0 +1,118 @@
+"""Write a bundle's files, and the manifest that makes them a bundle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from clipdiet import progress
+from clipdiet.errors import InputError
+from clipdiet.export.formats import file_format
+from clipdiet.export.golden import write_golden
+from clipdiet.export.lookup import LOOKUP_FILE, write_lookup
+from clipdiet.export.ports import input_ports, output_port
+from clipdiet.export.tokenizer_table import TOKENIZER_TABLE_FILE, tokenizer_table
+from clipdiet.quant.towers import Towers
+from clipdiet.runtime.codebook import Codebook
+from clipdiet.runtime.manifest import (
+    MANIFEST_FILE,
+    SUFFIXES,
+    TOKENIZER_FILE,
+    Bundle,
+    CodebookLayout,
+    Figures,
+    Format,
+    Manifest,
+    Origin,
+    Tower,
+)
+from clipdiet.runtime.model import Model
+from clipdiet.runtime.pixels import PREPROCESSING
+from clipdiet.runtime.tokens import Tokenizer
+from clipdiet.storage import digest, is_vacant, refuse_strays, write_record
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """All that a bundle is written from. Only a draft has no codebook."""
+
+    towers: Towers
+    tokenizer: str
+    origin: Origin
+    codebook: Codebook | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, bundle: Bundle) -> "Contents":
+        bundle.check()
+        if "image.graph" not in bundle.manifest.files:
+            raise InputError(f"{bundle.folder}: holds towers to run, but not their integer graphs")
+        tokenizer, manifest = bundle.read(TOKENIZER_FILE).decode(), bundle.manifest
+        towers, codebook = Towers.load(bundle.folder), Codebook.load(bundle.folder)
+        return cls(towers, tokenizer, manifest.origin, codebook, manifest.notes)
+
+
+def check_target(folder: Path) -> None:
+    """Raise unless `folder` is free, or holds a bundle and nothing else."""
+    if is_vacant(folder):
+        return
+    try:
+        files = Bundle.open(folder).manifest.files
+    except InputError as error:
+        raise InputError(f"{error}, so it will not be replaced. Choose another folder.") from error
+    refuse_strays(folder, [MANIFEST_FILE, *files])
+
+
+def write_bundle(folder: Path, contents: Contents, formats: Sequence[Format]) -> Bundle:
+    """Fill the empty `folder`. The manifest comes last, so a part never looks like a bundle."""
+    towers, codebook = contents.towers, contents.codebook
+    folder.mkdir(exist_ok=True)
+    towers.save(folder)
+    (folder / TOKENIZER_FILE).write_bytes(contents.tokenizer.encode())
+    with progress.task("Writing " + ", ".join(formats), 2 * len(formats)) as advance:
+        for kind in formats:
+            for tower, graph in towers.graphs.items():
+                file_format(kind).write(graph, folder / (tower + SUFFIXES[kind]))
+                advance(1)
+    layout = None
+    if codebook:
+        codebook.save(folder)
+        layout = CodebookLayout(
+            codebook.code_bytes, codebook.scan.subspaces, codebook.fine.subspaces
+        )
+        (folder / TOKENIZER_TABLE_FILE).write_bytes(tokenizer_table(contents.tokenizer))
+        write_golden(folder / "golden", towers, Tokenizer(contents.tokenizer))
+        if "onnx" in formats:
+            write_lookup(codebook, folder / LOOKUP_FILE)
+    image, text = (
+        Tower(towers.fingerprint(name), input_ports(graph), output_port(graph))
+        for name, graph in towers.graphs.items()
+    )
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    manifest = Manifest(
+        origin=contents.origin,
+        dim=image.output.shape[1],
+        image_size=image.inputs[0].shape[1],
+        preprocessing=PREPROCESSING,
+        parameters=towers.parameters,
+        formats=tuple(formats),
+        image=image,
+        text=text,
+        codebook=layout,
+        notes=contents.notes,
+        files={path.relative_to(folder).as_posix(): digest(path).hex() for path in files},
+    )
+    write_record(folder / MANIFEST_FILE, manifest)
+    return Bundle(folder, manifest)
+
+
+def draft(contents: Contents, scratch: Path) -> Model:
+    """The towers as ONNX files, loaded. Models are compared as files, not as float imitations."""
+    with TemporaryDirectory(dir=scratch) as folder:
+        return Model(write_bundle(Path(folder), replace(contents, codebook=None), ["onnx"]), "onnx")
+
+
+def record_figures(bundle: Bundle, figures: Sequence[Figures]) -> Manifest:
+    manifest = replace(bundle.manifest, figures=tuple(figures))
+    write_record(bundle.folder / MANIFEST_FILE, manifest)
+    return manifest

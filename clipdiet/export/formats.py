@@ -1,0 +1,70 @@
+"""The three formats behind one interface. Each format's packages load only when it is used."""
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Protocol, cast
+
+import numpy as np
+
+from clipdiet.errors import InputError
+from clipdiet.export.ports import output_port
+from clipdiet.export.readback import Found
+from clipdiet.quant.graph import Graph
+from clipdiet.runtime.backends import Feed, open_tflite
+from clipdiet.runtime.encoder import Vectors, unit
+from clipdiet.runtime.manifest import SUFFIXES, Format
+
+ALL_FORMATS = tuple(SUFFIXES)
+
+
+class FileFormat(Protocol):
+    def write(self, graph: Graph, path: Path) -> None: ...
+    def read(self, path: Path) -> Found: ...
+
+
+def file_format(name: Format) -> FileFormat:
+    return cast(FileFormat, import_module(f"clipdiet.export.{name}_file"))
+
+
+def as_formats(names: Iterable[str]) -> tuple[Format, ...]:
+    """From names, or from one string of names with commas between them."""
+    wanted = {
+        name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names)
+    }
+    if not wanted or not wanted <= set(ALL_FORMATS):
+        unknown = ", ".join(map(repr, sorted(wanted - set(ALL_FORMATS))))
+        raise InputError(f"unknown format {unknown}: choose from {', '.join(ALL_FORMATS)}")
+    return tuple(name for name in ALL_FORMATS if name in wanted)
+
+
+def runtime_name(name: Format) -> str:
+    """What runs this format's files here."""
+    if name == "coreml":
+        from clipdiet.export.coreml_replay import NATIVE
+
+        return "Core ML" if NATIVE else "Core ML replay"
+    return {"onnx": "onnxruntime", "tflite": "LiteRT"}[name]
+
+
+def embedder(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]], Vectors]:
+    """Run a file as an app would. The result maps inputs to unit vectors."""
+    run: Callable[[Feed], np.ndarray]
+    zero_point = output_port(graph).zero_point
+    if name == "coreml":
+        from clipdiet.export.coreml_replay import runner
+
+        run, zero_point = runner(path), 0
+    elif name == "tflite":
+        run = open_tflite(path.read_bytes())
+    else:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+        def run(feed: Feed) -> np.ndarray:
+            return session.run(None, feed)[0]
+
+    return lambda feeds: unit(
+        np.concatenate([run(f) for f in feeds], dtype=np.float32) - zero_point
+    )

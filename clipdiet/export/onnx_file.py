@@ -1,0 +1,160 @@
+"""ONNX, in the QuantizeLinear/DequantizeLinear form that onnxruntime and NPU compilers fuse.
+
+Activations are uint8: with int8 ones, onnxruntime leaves convolutions unfused and in float.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from clipdiet.export.ports import input_port, input_ports, output_port
+from clipdiet.export.readback import Found, FoundOperator
+from clipdiet.quant.graph import Affine, Graph, Node
+from clipdiet.runtime.manifest import Port
+
+_OPERATORS = {
+    "conv": "Conv",
+    "add": "Add",
+    "mask": "Mul",
+    "mean": "GlobalAveragePool",
+    "max": "MaxPool",
+}
+
+
+class Builder:
+    """Collects nodes and constants, and names what they produce."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def constant(self, value: NDArray | np.generic) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def __call__(self, op: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
+        """Add a node. An input is a name, or an array that becomes a constant."""
+        name = name or f"v{len(self.nodes)}"
+        names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+        self.nodes.append(helper.make_node(op, names, [name], name, **attributes))
+        return name
+
+    def save(
+        self, path: Path, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
+    ) -> None:
+        graph = helper.make_graph(self.nodes, path.stem, inputs, outputs, self.constants)
+        opsets = [helper.make_opsetid("", 17)]
+        model = helper.make_model(
+            graph, opset_imports=opsets, ir_version=8, producer_name="clipdiet"
+        )
+        onnx.checker.check_model(model, full_check=True)
+        onnx.save(model, path)
+
+
+def write(graph: Graph, path: Path) -> None:
+    build = Builder()
+
+    def parameters(value: str) -> tuple[np.float32, np.uint8]:
+        affine = graph.affines[value]
+        return np.float32(affine.scale), np.uint8(affine.zero_point)
+
+    def move(op: str, x: str, value: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
+        real = build(op, build("DequantizeLinear", x, *parameters(value)), *inputs, **attributes)
+        return build("QuantizeLinear", real, *parameters(value), name=name)
+
+    stored: dict[str, str] = {}
+    for source in graph.topology.inputs:
+        port, x = input_port(graph, source), str(source.name)
+        if port.dtype == "int8":
+            real = build("DequantizeLinear", x, np.float32(port.scale), np.int8(port.zero_point))
+            x = build("QuantizeLinear", real, *parameters(port.name))
+        if len(port.shape) < 4:
+            x = move("Reshape", x, port.name, np.array([1, *source.shape], np.int64))
+        stored[port.name] = move("Transpose", x, port.name, perm=(0, 3, 1, 2))
+    for node in graph.topology.nodes:
+        inputs = [build("DequantizeLinear", stored[x], *parameters(x)) for x in node.inputs]
+        if node.op == "conv":
+            inputs += _weights(build, graph, node)
+        real = build(_OPERATORS[node.op], *inputs, name=node.name, **_attributes(graph, node))
+        stored[node.name] = build("QuantizeLinear", real, *parameters(node.name))
+    last, output = graph.topology.output.name, output_port(graph)
+    move("Reshape", stored[last], last, np.array(output.shape, np.int64), name=output.name)
+    build.save(path, [_declare(port) for port in input_ports(graph)], [_declare(output)])
+
+
+def _weights(build: Builder, graph: Graph, node: Node) -> list[str]:
+    weights = graph.weights[node.name]
+    kernel = weights.values.transpose(0, 3, 1, 2)
+    return [
+        build("DequantizeLinear", kernel, weights.scales, np.zeros(len(kernel), np.int8), axis=0),
+        build("DequantizeLinear", weights.bias, graph.bias_scales(node), axis=0),
+    ]
+
+
+def _attributes(graph: Graph, node: Node) -> dict[str, Any]:
+    match node.op:
+        case "conv":
+            group = node.shape[2] if node.depthwise else 1
+            return dict(
+                kernel_shape=node.kernel, strides=node.stride, pads=node.padding, group=group
+            )
+        case "max":
+            return {"kernel_shape": graph.topology.shapes[node.inputs[0]][:2]}
+    return {}
+
+
+def _declare(port: Port) -> onnx.ValueInfoProto:
+    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+    return helper.make_tensor_value_info(port.name, dtype, port.shape)
+
+
+def read(path: Path) -> Found:
+    graph = onnx.load(path, load_external_data=False).graph
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    dequantized = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
+    quantized = {n.input[0]: n for n in graph.node if n.op_type == "QuantizeLinear"}
+    stored = {n.output[0]: n for n in quantized.values()}
+
+    def affine(node: onnx.NodeProto | None) -> Affine | None:
+        if node is None or len(node.input) < 3 or constants[node.input[2]].itemsize != 1:
+            return None
+        scale, zero_point = (constants[name] for name in node.input[1:])
+        return Affine(float(scale), int(zero_point) + (128 if zero_point.dtype == np.int8 else 0))
+
+    def operands(name: str) -> list[NDArray]:
+        sources = dequantized[name].input if name in dequantized else [name]
+        return [*(constants[source] for source in sources), np.ones(1), np.zeros(1)]
+
+    found, ours = Found(), {theirs: op for op, theirs in _OPERATORS.items()}
+    for node in graph.node:
+        if node.op_type == "DequantizeLinear":
+            if node.input[0] in stored:
+                found.moves.append((affine(stored[node.input[0]]), affine(node)))
+            if node.output[0] in quantized:
+                found.moves.append((affine(node), affine(quantized[node.output[0]])))
+        elif node.op_type != "QuantizeLinear":
+            op = ours.get(node.op_type)
+            sources = node.input if op in ("add", "mask") else node.input[:1]
+            inputs = tuple(affine(dequantized.get(name)) for name in sources)
+            output = affine(quantized.get(node.output[0]))
+            if None in (*inputs, output) or (
+                not op and node.op_type not in ("Reshape", "Transpose")
+            ):
+                found.float_operators.append(f"{node.op_type} {node.name}")
+            if op == "conv":
+                (kernel, scales, zeros, *_), (bias, steps, *_) = map(operands, node.input[1:])
+                kernel = (
+                    kernel.transpose(0, 2, 3, 1) - zeros.astype(kernel.dtype)[:, None, None, None]
+                )
+                real_bias = bias.astype(np.float64) * steps
+                found.operators.append(FoundOperator(op, inputs, output, kernel, scales, real_bias))
+            elif op:
+                found.operators.append(FoundOperator(op, inputs, output))
+            else:
+                found.moves.append((inputs[0], output))
+    return found

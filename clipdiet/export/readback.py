@@ -1,0 +1,68 @@
+"""An exported file as its reader finds it, and the comparison of that with the integer graph."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clipdiet.quant.graph import Affine, Graph, Node
+
+
+@dataclass(frozen=True, eq=False)
+class FoundOperator:
+    """An affine is None where the value is not 8-bit. Zero points are given as for uint8."""
+
+    op: str
+    inputs: tuple[Affine | None, ...]
+    output: Affine | None
+    weights: NDArray | None = None
+    """[out, height, width, in]"""
+    weight_scales: NDArray | None = None
+    bias: NDArray | None = None
+    """Real values."""
+
+
+@dataclass(frozen=True)
+class Found:
+    operators: list[FoundOperator] = field(default_factory=list)
+    """Those that compute, in order. Reshapes and changes of type are left out."""
+    float_operators: list[str] = field(default_factory=list)
+    moves: list[tuple[Affine | None, Affine | None]] = field(default_factory=list)
+    """The affines before and after each operator that only moves values."""
+
+
+def differences(found: Found, graph: Graph) -> Iterator[str]:
+    """Every way in which a file's operators, scales and weights are not the graph's."""
+    for name in found.float_operators:
+        yield f"{name} is not 8-bit"
+    if any(before != after for before, after in found.moves):
+        yield "a scale changes across an operator that only moves values"
+    nodes = graph.topology.nodes
+    if [operator.op for operator in found.operators] != [node.op for node in nodes]:
+        yield "its operators are not those of the integer graph"
+        return
+    for operator, node in zip(found.operators, nodes, strict=True):
+        for role, seen, name in (
+            *(("input", *pair) for pair in zip(operator.inputs, node.inputs, strict=False)),
+            ("output", operator.output, node.name),
+        ):
+            if seen != graph.affines[name]:
+                yield f"{node.name}: {role} scale is {seen}, not {graph.affines[name]}"
+        if node.op == "conv":
+            yield from _weight_differences(operator, node, graph)
+
+
+def _weight_differences(operator: FoundOperator, node: Node, graph: Graph) -> Iterator[str]:
+    expected = graph.weights[node.name]
+    if operator.weights is None or operator.weights.dtype != np.int8:
+        yield f"{node.name}: weights are not 8-bit"
+    elif not np.array_equal(operator.weights, expected.values):
+        yield f"{node.name}: weights differ"
+    elif not np.array_equal(np.asarray(operator.weight_scales), expected.scales):
+        yield f"{node.name}: a weight scale differs"
+    else:
+        bias = np.asarray(operator.bias)
+        wanted = (expected.bias.astype(np.float64) * graph.bias_scales(node)).astype(bias.dtype)
+        if not np.array_equal(bias, wanted):
+            yield f"{node.name}: a bias or its scale differs"

@@ -1,0 +1,212 @@
+"""TFLite, written with the flatbuffer schema of ai-edge-litert. Activations inside are int8."""
+
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import NDArray
+
+from clipdiet.export.ports import input_port, output_port
+from clipdiet.export.readback import Found, FoundOperator
+from clipdiet.quant.graph import Affine, Graph, Node
+from clipdiet.runtime.manifest import Port
+
+_TYPES = {
+    "int8": schema.TensorType.INT8,
+    "uint8": schema.TensorType.UINT8,
+    "int32": schema.TensorType.INT32,
+}
+# Each builtin: the graph's operator, its options table, and its first version that takes int8.
+_BUILTINS = {
+    "CONV_2D": ("conv", "Conv2DOptions", 3),
+    "DEPTHWISE_CONV_2D": ("conv", "DepthwiseConv2DOptions", 3),
+    "ADD": ("add", "AddOptions", 2),
+    "MUL": ("mask", "MulOptions", 2),
+    "MEAN": ("mean", "ReducerOptions", 2),
+    "MAX_POOL_2D": ("max", "Pool2DOptions", 2),
+    "PAD": (None, "PadOptions", 2),
+    "RESHAPE": (None, "ReshapeOptions", 1),
+    "QUANTIZE": (None, "QuantizeOptions", 1),
+}
+
+
+def _table(kind: str, /, **fields: Any) -> Any:
+    table = getattr(schema, f"{kind}T")()
+    for field, value in fields.items():
+        setattr(table, field, value)
+    return table
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.tensors: list[Any] = []
+        self.buffers = [_table("Buffer")]
+        self.operators: list[Any] = []
+        self.builtins: list[str] = []
+        self.values: dict[str, int] = {}
+
+    def tensor(self, dtype: str, shape: Any, name: str = "", **fields: Any) -> int:
+        name = name or f"t{len(self.tensors)}"
+        self.tensors.append(_table("Tensor", name=name, type=_TYPES[dtype], shape=shape, **fields))
+        return len(self.tensors) - 1
+
+    def constant(self, array: NDArray, scales: NDArray | None = None, axis: int = 0) -> int:
+        self.buffers.append(_table("Buffer", data=np.frombuffer(array.tobytes(), np.uint8)))
+        index = self.tensor(array.dtype.name, array.shape, buffer=len(self.buffers) - 1)
+        if scales is not None:
+            zeros = np.zeros(len(scales), np.int64)
+            self.tensors[index].quantization = _table(
+                "QuantizationParameters", scale=scales, zeroPoint=zeros, quantizedDimension=axis
+            )
+        return index
+
+    def port(self, port: Port) -> int:
+        parameters = _table(
+            "QuantizationParameters", scale=[port.scale], zeroPoint=[port.zero_point]
+        )
+        return self.tensor(port.dtype, port.shape, port.name, quantization=parameters)
+
+    def activation(self, value: str, shape: tuple[int, ...]) -> int:
+        affine = self.graph.affines[value]
+        return self.port(Port("", "int8", shape, affine.scale, affine.zero_point - 128))
+
+    def operator(self, builtin: str, inputs: list[int], output: int, **options: Any) -> int:
+        if builtin not in self.builtins:
+            self.builtins.append(builtin)
+        table = _BUILTINS[builtin][1]
+        self.operators.append(
+            _table(
+                "Operator",
+                opcodeIndex=self.builtins.index(builtin),
+                inputs=inputs,
+                outputs=[output],
+                builtinOptionsType=getattr(schema.BuiltinOptions, table),
+                builtinOptions=_table(table, **options),
+            )
+        )
+        return output
+
+    def reshape(self, x: int, value: str, shape: tuple[int, ...]) -> int:
+        inputs = [x, self.constant(np.array(shape, np.int32))]
+        return self.operator("RESHAPE", inputs, self.activation(value, shape), newShape=shape)
+
+    def node(self, node: Node) -> int:
+        inputs = [self.values[name] for name in node.inputs]
+        output = self.activation(node.name, (1, *node.shape))
+        height, width, _ = self.graph.topology.shapes[node.inputs[0]]
+        match node.op:
+            case "conv":
+                return self.conv(node, inputs[0], output)
+            case "add":
+                return self.operator("ADD", inputs, output)
+            case "mask":
+                return self.operator("MUL", inputs, output)
+            case "mean":
+                axes = self.constant(np.array([1, 2], np.int32))
+                return self.operator("MEAN", [*inputs, axes], output, keepDims=True)
+            case "max":
+                window = dict(filterHeight=height, filterWidth=width, strideH=1, strideW=1)
+                return self.operator(
+                    "MAX_POOL_2D", inputs, output, padding=schema.Padding.VALID, **window
+                )
+
+    def conv(self, node: Node, x: int, output: int) -> int:
+        weights, (top, left, bottom, right) = self.graph.weights[node.name], node.padding
+        # SAME is only torch's padding at stride 1. At stride 2 it would shift the picture.
+        centred = (2 * top + 1, 2 * left + 1) == node.kernel and (top, left) == (bottom, right)
+        same = centred and node.stride == (1, 1)
+        if any(node.padding) and not same:
+            height, width, channels = self.graph.topology.shapes[node.inputs[0]]
+            amounts = np.array([[0, 0], [top, bottom], [left, right], [0, 0]], np.int32)
+            shape = (1, height + top + bottom, width + left + right, channels)
+            x = self.operator(
+                "PAD", [x, self.constant(amounts)], self.activation(node.inputs[0], shape)
+            )
+        padding = schema.Padding.SAME if same else schema.Padding.VALID
+        options = dict(padding=padding, strideH=node.stride[0], strideW=node.stride[1])
+        bias = self.constant(weights.bias, self.graph.bias_scales(node))
+        if node.depthwise:
+            kernel = self.constant(weights.values.swapaxes(0, 3), weights.scales, axis=3)
+            return self.operator(
+                "DEPTHWISE_CONV_2D", [x, kernel, bias], output, depthMultiplier=1, **options
+            )
+        kernel = self.constant(weights.values, weights.scales)
+        return self.operator("CONV_2D", [x, kernel, bias], output, **options)
+
+
+def write(graph: Graph, path: Path) -> None:
+    writer, inputs = _Writer(graph), []
+    for source in graph.topology.inputs:
+        port = input_port(graph, source)
+        inputs.append(x := writer.port(port))
+        if port.dtype == "uint8":
+            x = writer.operator("QUANTIZE", [x], writer.activation(port.name, port.shape))
+        if len(port.shape) < 4:
+            x = writer.reshape(x, port.name, (1, *source.shape))
+        writer.values[port.name] = x
+    for node in graph.topology.nodes:
+        writer.values[node.name] = writer.node(node)
+    last, port = graph.topology.output.name, output_port(graph)
+    flat = writer.reshape(writer.values[last], last, port.shape)
+    output = writer.operator("QUANTIZE", [flat], writer.port(port))
+
+    codes = []
+    for builtin in writer.builtins:
+        code, version = getattr(schema.BuiltinOperator, builtin), _BUILTINS[builtin][2]
+        codes.append(
+            _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=code, version=version)
+        )
+    body = dict(tensors=writer.tensors, operators=writer.operators, inputs=inputs, outputs=[output])
+    subgraph = _table("SubGraph", name=path.stem, **body)
+    model = _table(
+        "Model", version=3, operatorCodes=codes, subgraphs=[subgraph], buffers=writer.buffers
+    )
+    path.write_bytes(serialize(model))
+
+
+def serialize(model: Any) -> bytes:
+    builder = flatbuffers.Builder(1 << 20)
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
+def read(path: Path) -> Found:
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    tensors = model.subgraphs[0].tensors
+    names = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+    dtypes = {code: name for name, code in _TYPES.items()}
+
+    def affine(index: int) -> Affine | None:
+        dtype, parameters = dtypes.get(tensors[index].type), tensors[index].quantization
+        if dtype not in ("int8", "uint8") or parameters is None:
+            return None
+        offset = 128 if dtype == "int8" else 0
+        return Affine(float(parameters.scale[0]), int(parameters.zeroPoint[0]) + offset)
+
+    def constant(index: int) -> tuple[NDArray, NDArray]:
+        tensor = tensors[index]
+        values = model.buffers[tensor.buffer].data.view(dtypes.get(tensor.type, "float32"))
+        scales = tensor.quantization.scale if tensor.quantization else np.ones(1)
+        return values.reshape(tensor.shape), scales
+
+    found = Found()
+    for number, operator in enumerate(model.subgraphs[0].operators):
+        builtin = names[model.operatorCodes[operator.opcodeIndex].builtinCode]
+        op = _BUILTINS.get(builtin, (None,))[0]
+        sources = operator.inputs if op in ("add", "mask") else operator.inputs[:1]
+        inputs, output = tuple(map(affine, sources)), affine(operator.outputs[0])
+        if None in (*inputs, output) or builtin not in _BUILTINS:
+            found.float_operators.append(f"{builtin} (operator {number})")
+        if op == "conv":
+            (kernel, scales), (bias, steps) = map(constant, operator.inputs[1:])
+            kernel = kernel.swapaxes(0, 3) if builtin == "DEPTHWISE_CONV_2D" else kernel
+            real_bias = bias.astype(np.float64) * steps
+            found.operators.append(FoundOperator(op, inputs, output, kernel, scales, real_bias))
+        elif op:
+            found.operators.append(FoundOperator(op, inputs, output))
+        else:
+            found.moves.append((inputs[0], output))
+    return found

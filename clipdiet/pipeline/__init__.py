@@ -1,0 +1,1 @@
+"""What each command does, as one function in the module of its name."""

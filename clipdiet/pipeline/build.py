@@ -1,0 +1,51 @@
+"""`clipdiet build`: distil, calibrate, export and verify in one call."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from clipdiet.distill.recipe import Recipe
+from clipdiet.errors import InputError
+from clipdiet.export.bundle import check_target
+from clipdiet.export.formats import ALL_FORMATS, as_formats, file_format
+from clipdiet.pipeline.distill import distill
+from clipdiet.pipeline.export import Exported, export
+from clipdiet.pipeline.run import Counts
+from clipdiet.runtime.encoder import Skipped
+from clipdiet.storage import StrPath
+
+
+@dataclass(frozen=True)
+class Built(Exported):
+    run: str
+    photos: Counts
+    skipped: tuple[Skipped, ...]
+    kept_start: bool
+
+
+def build(
+    data: StrPath | Sequence[StrPath],
+    output: StrPath,
+    *,
+    start: StrPath | None = "starter",
+    texts: StrPath | None = None,
+    recipe: Recipe | None = None,
+    formats: Iterable[str] = ALL_FORMATS,
+    run: StrPath | None = None,
+) -> Built:
+    """From folders of photos to the bundle `output`. The run goes beside it, to `<output>.run`."""
+    kinds, target = as_formats(formats), Path(output).resolve()
+    folder = Path(run) if run else target.with_name(f"{target.name}.run")
+    if folder.resolve().is_relative_to(target):
+        raise InputError(f"{folder}: the run holds your photos, and cannot lie inside the bundle")
+    check_target(Path(output))
+    for kind in kinds:
+        file_format(kind)  # A missing package should not show only after training.
+    result = distill(data, folder, start=start, texts=texts, recipe=recipe)
+    return Built(
+        **vars(export(folder, output, kinds)),
+        run=str(folder),
+        photos=result.photos,
+        skipped=result.skipped,
+        kept_start=result.kept_start,
+    )

@@ -1,0 +1,90 @@
+"""`clipdiet embed`: embeddings as a `.npy` file, for other tools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from clipdiet import progress
+from clipdiet.data.captions import read_sentences
+from clipdiet.data.folders import list_folder
+from clipdiet.errors import InputError
+from clipdiet.pipeline.models import ModelSource, load_model
+from clipdiet.runtime.backends import Backend
+from clipdiet.runtime.encoder import Encoder, Skipped, Vectors, as_texts
+from clipdiet.storage import StrPath, as_paths, replacing
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    file: str
+    shape: tuple[int, int]
+    rows: tuple[str, ...]
+    """The path or the sentence of each row."""
+    skipped: tuple[Skipped, ...]
+
+
+def embed(
+    inputs: StrPath | Sequence[StrPath],
+    output: StrPath,
+    model: ModelSource = "starter",
+    *,
+    texts: Sequence[str] = (),
+    backend: Backend | None = None,
+) -> Embeddings:
+    """Write unit float32 vectors [n, dim], in the order of `inputs` and then of `texts`.
+
+    An input is a photo, a folder of photos, or a `.txt` file with one sentence a line.
+    """
+    target, skipped = Path(output), []
+    _check_target(target)
+    items: list[Path | str] = []
+    for path in as_paths(inputs):
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder. A sentence goes after --text.")
+        if path.is_dir():
+            listing = list_folder(path)
+            items += listing.photos
+            skipped += listing.unreadable
+        else:
+            items += read_sentences(path) if path.suffix.lower() == ".txt" else [path]
+    items += as_texts(texts)
+    if not items:
+        raise InputError("there is nothing to embed")
+
+    encoder = load_model(model, backend)
+    photos = {row: item for row, item in enumerate(items) if isinstance(item, Path)}
+    sentences = {row: item for row, item in enumerate(items) if isinstance(item, str)}
+    encoded = encoder.encode_readable(list(photos.values()))
+    rows = [*np.array(list(photos), int)[encoded.positions].tolist(), *sentences]
+    skipped += encoded.skipped
+    if not rows:
+        raise InputError(
+            f"none of the photos can be read ({skipped[-1].path}: {skipped[-1].reason})"
+        )
+    vectors = np.concatenate([encoded.vectors, encode_sentences(encoder, list(sentences.values()))])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as file:
+        np.save(file, vectors[np.argsort(rows)])
+    names = tuple(str(items[row]) for row in sorted(rows))
+    return Embeddings(str(target), (len(rows), encoder.dim), names, tuple(skipped))
+
+
+def encode_sentences(encoder: Encoder, sentences: Sequence[str]) -> Vectors:
+    """As `encode_texts`, with a progress report."""
+    parts = [np.empty((0, encoder.dim), np.float32)]
+    with progress.task("Embedding sentences", len(sentences)) as advance:
+        for start in range(0, len(sentences), 1024):
+            parts.append(encoder.encode_texts(sentences[start : start + 1024]))
+            advance(len(parts[-1]))
+    return np.concatenate(parts)
+
+
+def _check_target(target: Path) -> None:
+    if target.is_dir():
+        raise InputError(f"{target}: is a folder. Name a .npy file.")
+    if target.exists():
+        with target.open("rb") as file:
+            if file.read(6) not in (b"", b"\x93NUMPY"):
+                raise InputError(f"{target}: is not a .npy file, and will not be replaced")

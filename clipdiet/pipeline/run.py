@@ -1,0 +1,156 @@
+"""A run's folder.
+
+run.json     marks the folder as a run
+work/        decoded photos and checkpoints, until training ends
+result/      replaced as a whole: student/ (a bundle), probe.safetensors and result.json
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from clipdiet.errors import InputError
+from clipdiet.export.bundle import Contents, write_bundle
+from clipdiet.pipeline.probe import Probe
+from clipdiet.runtime.encoder import Skipped
+from clipdiet.runtime.manifest import Bundle, Figures
+from clipdiet.storage import (
+    StrPath,
+    digest,
+    is_vacant,
+    locked,
+    read_record,
+    replacing_folder,
+    write_record,
+)
+
+FORMAT_VERSION = 1
+_MARKER, _RESULT, _PROBE = "run.json", "result.json", "probe.safetensors"
+
+
+@dataclass(frozen=True)
+class _Marker:
+    format: str = "clipdiet-run"
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Counts:
+    train: int
+    validation: int
+    held_out: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Errors are the mean of 1 - cosine between the INT8 image tower and the same one in float."""
+
+    method: str
+    photos: int
+    compared_on: int
+    error_before: float
+    error_after: float
+    adopted: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    format: str = "clipdiet-run"
+    format_version: int = FORMAT_VERSION
+    key: str
+    """A digest of everything that went in."""
+    photos: Counts
+    skipped: tuple[Skipped, ...]
+    validation_losses: dict[str, list[float]]
+    kept_start: bool
+    """Whether training failed to beat the model that it started from, which is then the student."""
+    figures: tuple[Figures, ...]
+    notes: tuple[str, ...]
+    calibrations: tuple[Calibration, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def open(cls, folder: StrPath) -> "Run":
+        read_record(Path(folder, _MARKER), _Marker, "run", FORMAT_VERSION)
+        return cls(Path(folder))
+
+    @staticmethod
+    def is_at(folder: StrPath) -> bool:
+        return folder != "starter" and Path(folder, _MARKER).is_file()
+
+    @classmethod
+    def check_target(cls, folder: Path) -> None:
+        if not is_vacant(folder):
+            try:
+                cls.open(folder)
+            except InputError as error:
+                raise InputError(
+                    f"{error}, so it will not be used. Choose another folder."
+                ) from error
+
+    @classmethod
+    @contextmanager
+    def writing(cls, folder: Path) -> Iterator["Run"]:
+        """Make or open a run, as its only writer. Bad input leaves no new run behind."""
+        cls.check_target(folder)
+        existed, new = folder.exists(), is_vacant(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        if new:
+            write_record(folder / _MARKER, _Marker())
+        with locked(folder / "lock", folder):
+            try:
+                yield cls(folder)
+            except InputError:
+                if new and not any(folder.glob("work/*.*pt")):
+                    shutil.rmtree(folder)
+                    if existed:
+                        folder.mkdir()
+                raise
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / "result").is_dir()
+
+    def result(self) -> Result:
+        return read_record(self._finished(_RESULT), Result, "run", FORMAT_VERSION)
+
+    def student(self) -> Bundle:
+        return Bundle.open(self._finished("student"))
+
+    def probe(self) -> Probe:
+        path = self._finished(_PROBE)
+        if digest(path).hex() != path.with_suffix(".sha256").read_text():
+            raise InputError(f"{path}: damaged (wrong checksum)")
+        return Probe.load(path)
+
+    def work(self, key: str) -> Path:
+        """The folder for checkpoints, emptied if they came from other inputs."""
+        work = self.folder / "work"
+        if not (work / key).exists():
+            shutil.rmtree(work, ignore_errors=True)
+            work.mkdir()
+            (work / key).touch()
+        return work
+
+    def commit(self, result: Result, student: Contents, probe: Probe) -> None:
+        with replacing_folder(self.folder / "result") as fresh:
+            write_bundle(fresh / "student", student, ["onnx"])
+            probe.save(fresh / _PROBE)
+            (fresh / _PROBE).with_suffix(".sha256").write_text(digest(fresh / _PROBE).hex())
+            write_record(fresh / _RESULT, result)
+
+    def _finished(self, name: str) -> Path:
+        if not self.finished:
+            raise InputError(f"{self.folder}: training has not finished. Run it again to resume.")
+        return self.folder / "result" / name
+
+
+def open_student(source: StrPath) -> Bundle:
+    """The bundle of a run, a bundle itself, or `starter`."""
+    return Run.open(source).student() if Run.is_at(source) else Bundle.open(source)

@@ -1,0 +1,22 @@
+"""`clipdiet verify`: check a bundle, on a folder's photos and captions too if one is given."""
+
+from PIL import Image
+
+from clipdiet.data.folders import read_folders, spread
+from clipdiet.errors import UnreadablePhoto
+from clipdiet.export import verify as checks
+from clipdiet.runtime.manifest import Bundle
+from clipdiet.runtime.pixels import load_many
+from clipdiet.storage import StrPath
+
+_MOST_PHOTOS, _MOST_CAPTIONS = 100, 500
+
+
+def verify(bundle: StrPath, data: StrPath | None = None) -> checks.Verification:
+    if data is None:
+        return checks.verify(bundle)
+    size, samples = Bundle.open(bundle).manifest.image_size, read_folders([data])[0]
+    loaded = load_many([s.path for s in spread(samples, _MOST_PHOTOS)], size)
+    photos = [Image.fromarray(x) for x in loaded if not isinstance(x, UnreadablePhoto)]
+    captions = [caption for s in samples for caption in s.captions]
+    return checks.verify(bundle, photos, spread(captions, _MOST_CAPTIONS))

@@ -1,0 +1,213 @@
+"""A tower as a trainable module with the integer graph's operators, in float or simulated INT8.
+
+Batch norm is already folded, so training sees the weights that ship. `to_graph` and `from_graph`
+are exact inverses, which is why any bundle can be a warm start.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from clipdiet.quant.fake import fake_quantize, storable, tie_free
+from clipdiet.quant.graph import MASK, PIXELS, Affine, Graph, Node, Topology, Weights
+
+_FIXED = {"pixels": PIXELS, "mask": MASK}
+_RELU6_SCALE = float(np.nextafter(np.float16(6 / 255), np.float16(0)))
+
+
+class Conv(nn.Module):
+    """A convolution whose weight is `gain * direction`.
+
+    Folding batch norm leaves channels whose sizes differ a thousandfold. With each channel's size
+    held in `gain`, one learning rate is the same relative step for all of them.
+    """
+
+    gain: Tensor
+
+    def __init__(self, node: Node, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.node = node
+        self.direction = nn.Parameter(torch.empty_like(weight))
+        self.bias = nn.Parameter(torch.empty_like(bias))
+        self.log_scale = nn.Parameter(torch.empty(len(weight), 1, 1, 1))
+        self.register_buffer("gain", torch.empty(len(weight), 1, 1, 1))
+        self.assign(weight, bias)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.gain * self.direction
+
+    @property
+    def scale(self) -> Tensor:
+        return storable(self.log_scale.exp())
+
+    @torch.no_grad()
+    def assign(self, weight: Tensor, bias: Tensor) -> None:
+        self.gain.copy_(weight.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-6))
+        self.direction.copy_(weight / self.gain)
+        self.bias.copy_(bias)
+        self.fit_scale()
+
+    @torch.no_grad()
+    def fit_scale(self) -> None:
+        """Let each channel's largest weight take the last step."""
+        largest = self.weight.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-6)
+        self.log_scale.copy_((largest / self.node.weight_limit).log())
+
+    def forward(self, x: Tensor, int8: bool) -> Tensor:
+        node, weight = self.node, self.weight
+        if int8:
+            weight = fake_quantize(weight, self.scale, -node.weight_limit, node.weight_limit)
+        top, left, bottom, right = node.padding
+        if (top, left) != (bottom, right):
+            x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+        groups = len(weight) if node.depthwise else 1
+        return F.conv2d(x, weight, self.bias, node.stride, (top, left), groups=groups)
+
+
+class Network(nn.Module):
+    """Values are real numbers, [batch, channels, height, width]. Set `int8` to round them."""
+
+    def __init__(self, topology: Topology, weights: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.topology = topology
+        self.int8 = False
+        self.groups = topology.groups("mask", "max")
+        """Values that share one scale, because the operators between them only copy integers."""
+        self.convs = nn.ModuleDict(
+            {n.name: Conv(n, *weights[n.name]) for n in topology.nodes if n.op == "conv"}
+        )
+        learned = [group for group in dict.fromkeys(self.groups.values()) if group not in _FIXED]
+        self.log_scales = nn.ParameterDict(
+            {name: nn.Parameter(torch.zeros(())) for name in learned}
+        )
+        self.zero_points = {
+            name: _FIXED[name].zero_point if name in _FIXED else 0 for name in self.groups
+        }
+        self._highest = dict.fromkeys(learned, 2.0**7) | {
+            self.groups[n.name]: _RELU6_SCALE for n in topology.nodes if n.activation == "relu6"
+        }
+        self._chains: dict[str, list[str]] = {}
+        for name, first in topology.groups("mask", "max", "add").items():
+            if name in learned:
+                self._chains.setdefault(first, []).append(name)
+
+    def get_extra_state(self) -> dict[str, int]:
+        return dict(self.zero_points)
+
+    def set_extra_state(self, state: dict[str, int]) -> None:
+        self.zero_points = dict(state)
+
+    def conv(self, name: str) -> Conv:
+        conv = self.convs[name]
+        assert isinstance(conv, Conv)
+        return conv
+
+    def scales(self) -> dict[str, Tensor]:
+        """Every value's scale, as it will be stored."""
+        scales = {name: torch.tensor(affine.scale) for name, affine in _FIXED.items()}
+        for chain in self._chains.values():
+            wanted = torch.stack([self.log_scales[name] for name in chain]).exp()
+            highest = wanted.new_tensor([self._highest[name] for name in chain])
+            stored = (
+                tie_free(wanted, highest) if len(chain) > 1 else storable(wanted.minimum(highest))
+            )
+            scales.update(zip(chain, stored, strict=True))
+        return {name: scales[group] for name, group in self.groups.items()}
+
+    @torch.no_grad()
+    def set_affine(self, name: str, affine: Affine) -> None:
+        """Values of one scale group have to be given the same scale."""
+        if self.groups[name] not in _FIXED:
+            self.log_scales[self.groups[name]].fill_(math.log(affine.scale))
+        self.zero_points[name] = affine.zero_point
+
+    @contextmanager
+    def in_float(self) -> Iterator[None]:
+        """Watch the network without rounding and without gradients."""
+        was, self.int8 = self.int8, False
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.int8 = was
+
+    def forward(self, given: Mapping[str, Tensor]) -> Tensor:
+        """The embedding, [batch, dim], from the inputs or from any values that determine it."""
+        name = self.topology.output.name
+        return self.compute(given, [name])[name].flatten(1)
+
+    def compute(self, given: Mapping[str, Tensor], wanted: Sequence[str]) -> dict[str, Tensor]:
+        """The `wanted` values. Only the operators between them and `given` run."""
+        needed, plan = set(wanted), []
+        for node in reversed(self.topology.nodes):
+            if node.name in needed and node.name not in given:
+                needed.update(node.inputs)
+                plan.append(node)
+        values, scales = dict(given), self.scales() if self.int8 else {}
+
+        def rounded(name: str, x: Tensor) -> Tensor:
+            zero_point = self.zero_points[name]
+            return fake_quantize(x, scales[name], -zero_point, 255 - zero_point)
+
+        if self.int8 and "tokens" in values:
+            values["tokens"] = rounded("tokens", values["tokens"])
+        for node in reversed(plan):
+            x = self._apply_operator(node, [values[name] for name in node.inputs])
+            if self.int8 and node.op not in ("mask", "max"):
+                x = rounded(node.name, x)
+            elif node.activation != "none":
+                x = F.relu6(x) if node.activation == "relu6" else F.relu_(x)
+            values[node.name] = x
+        return {name: values[name] for name in wanted}
+
+    def _apply_operator(self, node: Node, inputs: list[Tensor]) -> Tensor:
+        match node.op:
+            case "conv":
+                return self.convs[node.name](inputs[0], self.int8)
+            case "add":
+                return inputs[0] + inputs[1]
+            case "mask":
+                return inputs[0] * inputs[1]
+            case "mean":
+                return inputs[0].mean((2, 3), keepdim=True)
+            case "max":
+                return F.adaptive_max_pool2d(inputs[0], 1)
+
+    @torch.no_grad()
+    def to_graph(self) -> Graph:
+        affines = {n: Affine(float(s), self.zero_points[n]) for n, s in self.scales().items()}
+        weights = {}
+        for name in self.convs:
+            conv = self.conv(name)
+            limit, scales = conv.node.weight_limit, conv.scale
+            values = (conv.weight / scales).round().clamp(-limit, limit).permute(0, 2, 3, 1)
+            bias = conv.bias.double() / (scales.flatten() * affines[conv.node.inputs[0]].scale)
+            weights[name] = Weights(
+                values.to(torch.int8).contiguous().cpu().numpy(),
+                scales.flatten().cpu().numpy(),
+                # Half of int32 is left for the products that are added to it.
+                bias.round().clamp(-(2**30), 2**30).to(torch.int32).cpu().numpy(),
+            )
+        return Graph(self.topology, affines, weights)
+
+    @classmethod
+    def from_graph(cls, graph: Graph) -> "Network":
+        real = {}
+        for node in graph.topology.nodes:
+            if stored := graph.weights.get(node.name):
+                weight = torch.tensor(stored.values * stored.scales[:, None, None, None])
+                bias = torch.tensor(stored.bias * graph.bias_scales(node), dtype=torch.float32)
+                real[node.name] = (weight.permute(0, 3, 1, 2).contiguous(), bias)
+        network = cls(graph.topology, real)
+        for name, stored in graph.weights.items():
+            network.conv(name).log_scale.data.view(-1).copy_(torch.tensor(stored.scales).log())
+        for name, affine in graph.affines.items():
+            network.set_affine(name, affine)
+        network.int8 = True
+        return network

@@ -1,0 +1,49 @@
+"""A whole student in integers, and its files."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from clipdiet.quant.graph import Graph
+from clipdiet.runtime.manifest import TOKEN_TABLE_FILE
+
+
+@dataclass(frozen=True, eq=False)
+class Towers:
+    image: Graph
+    text: Graph
+    token_table: NDArray[np.int8]
+    """[vocabulary, width], in steps of the text graph's `tokens` input."""
+
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        return {"image": self.image, "text": self.text}
+
+    @property
+    def parameters(self) -> int:
+        return self.image.parameters + self.text.parameters + self.token_table.size
+
+    def fingerprint(self, tower: str) -> str:
+        """A digest of everything that decides a tower's output."""
+        digest = hashlib.sha256(self.token_table.tobytes() if tower == "text" else b"")
+        for name, array in sorted(self.graphs[tower].to_arrays().items()):
+            digest.update(name.encode() + array.tobytes())
+        return digest.hexdigest()[:32]
+
+    def save(self, folder: Path) -> None:
+        for tower, graph in self.graphs.items():
+            (folder / f"{tower}.graph").write_bytes(safetensors.numpy.save(graph.to_arrays()))
+        (folder / TOKEN_TABLE_FILE).write_bytes(self.token_table.tobytes())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Towers":
+        image, text = (
+            Graph.from_arrays(safetensors.numpy.load((folder / f"{tower}.graph").read_bytes()))
+            for tower in ("image", "text")
+        )
+        width = text.topology.shapes["tokens"][2]
+        return cls(image, text, np.fromfile(folder / TOKEN_TABLE_FILE, np.int8).reshape(-1, width))

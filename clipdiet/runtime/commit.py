@@ -1,0 +1,104 @@
+"""Change an index on disk. The caller holds its lock, and `snapshot` is up to date."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from clipdiet.runtime import segment
+from clipdiet.runtime.codebook import Codes
+from clipdiet.runtime.journal import MOST_ENTRIES, NO_SEGMENT, Journal, Listed, entry_type
+from clipdiet.runtime.segment import Ids, Segment
+from clipdiet.runtime.snapshot import Part, Snapshot
+
+_OUR_FILES = re.compile(r"\.?(\d+\.segment|\d+-\d+\.dead)(\.partial)?")
+
+
+def change(folder: Path, snapshot: Snapshot, ids: Ids, codes: Codes | None) -> None:
+    """Set the codes of the distinct `ids`, or remove them if `codes` is None, all or nothing."""
+    layout = entry_type(snapshot.codebook.code_bytes)
+    if len(snapshot.journal.entries) // layout.itemsize + len(ids) > MOST_ENTRIES:
+        checkpoint(folder, snapshot, ids, codes)
+        return
+    entries = np.zeros(len(ids), layout)
+    entries["id"], entries["segment"] = ids, NO_SEGMENT
+    if codes is not None:
+        entries["present"], entries["code"] = 1, codes
+    for slot, part in enumerate(snapshot.parts[:-1]):
+        places, rows = part.find(ids)
+        entries["segment"][places], entries["row"][places] = slot, rows
+    snapshot.journal.append(folder, entries)
+
+
+def checkpoint(
+    folder: Path, snapshot: Snapshot, ids: Ids, codes: Codes | None, purge: bool = False
+) -> None:
+    """As `change`, but by writing a segment and an empty journal. `purge` drops all dead rows."""
+    codebook, generation = snapshot.codebook, snapshot.journal.generation + 1
+    *parts, tail = (part.without(part.find(ids)[1]) for part in snapshot.parts)
+    merged, kept = [tail], []
+    size = len(tail) + (0 if codes is None else len(ids))
+    for listed, part in reversed(list(zip(snapshot.stored, parts, strict=True))):
+        if _merges(part, size, purge, bool(codebook.scan_bytes)):
+            # A fresh checksum must not vouch for rows that have rotted.
+            Segment.load(folder / listed.segment_file, codebook, thorough=True)
+            merged.append(part)
+            size += len(part)
+        else:
+            kept.insert(0, (listed, part))
+
+    committed = snapshot.journal
+    try:
+        segments = []
+        for listed, part in kept:
+            changed = part.dead_count != snapshot.stored[listed].dead_count
+            segments.append(Listed(listed.number, generation) if changed else listed)
+            if changed:
+                part.save_dead(folder / segments[-1].dead_file)
+        if size:
+            batches = list(replace(snapshot, parts=tuple(merged)).items())
+            batches += [] if codes is None else [(ids, codes)]
+            all_ids, all_codes = map(np.concatenate, zip(*batches, strict=True))
+            del batches
+            order = np.argsort(all_ids, kind="stable")
+            all_ids, all_codes = all_ids[order], all_codes[order]
+            segments.append(Listed(generation))
+            Segment.build(codebook, all_ids, all_codes).save(folder / segments[-1].segment_file)
+        replace(committed, generation=generation, segments=tuple(segments), entries=b"").write(
+            folder
+        )
+    except BaseException:
+        # The new journal may or may not have taken its place. Only what neither names can go.
+        _sweep(folder, committed, Journal.read(folder)[0])
+        raise
+    _sweep(folder, Journal.read(folder)[0])
+
+
+def _merges(part: Part, size: int, purge: bool, partitionable: bool) -> bool:
+    """Whether a segment is rewritten into the new one, which has `size` rows so far.
+
+    Small segments merge in doubling sizes and large ones stay, so that a row is rewritten about
+    ten times at most, however large the index grows.
+    """
+    rows = len(part.segment)
+    if purge and part.dead_count:
+        return True
+    if size >= 4 * segment.LARGE and len(part):
+        return False  # It can wait for the next checkpoint, which bounds the memory of this one.
+    if 4 * part.dead_count > rows:
+        return True
+    if rows >= segment.LARGE:
+        return partitionable and not part.segment.partitions  # The C library writes no partitions.
+    return rows <= 2 * size
+
+
+def _sweep(folder: Path, *journals: Journal) -> None:
+    """Delete the segment files that no journal names. Readers keep what they have mapped."""
+    listed = [entry for journal in journals for entry in journal.segments]
+    needed = {name for entry in listed for name in (entry.segment_file, entry.dead_file)}
+    for path in folder.iterdir():
+        if _OUR_FILES.fullmatch(path.name) and path.name not in needed:
+            with suppress(OSError):  # Windows refuses while a reader has it. The next sweep tries.
+                path.unlink()

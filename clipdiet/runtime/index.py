@@ -1,0 +1,288 @@
+"""A searchable gallery of codes in a folder. docs/index-format.md gives its files."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clipdiet.errors import InputError
+from clipdiet.runtime import commit
+from clipdiet.runtime.codebook import Codebook, Codes, as_vectors
+from clipdiet.runtime.encoder import Encoder, Vectors
+from clipdiet.runtime.journal import JOURNAL_FILE, Journal, read_header
+from clipdiet.runtime.segment import Ids, Segment
+from clipdiet.runtime.snapshot import Snapshot
+from clipdiet.storage import StrPath, is_vacant, locked, replacing_folder
+
+MAX_K = 1_000_000
+
+_LOCK_FILE = "index.lock"
+_PATIENCE = 60.0
+_ATTEMPTS = 5
+_NO_IDS = np.empty(0, np.int64)
+
+
+class Index:
+    """Vectors by int64 id, searched by dot product.
+
+    Every change is whole and on disk when it returns, and every search sees all that has been
+    committed by then. Threads and processes may share an index; writers take turns.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / JOURNAL_FILE).is_file():
+            cause = f"not a clipdiet index (it has no {JOURNAL_FILE})"
+            raise InputError(f"{folder}: {cause if folder.exists() else 'no such index'}")
+        self.folder = folder.absolute()
+        self.codebook = Codebook.load(folder)
+        self._journal = str(self.folder / JOURNAL_FILE)
+        self._snapshot: Snapshot | None = self._load(None)
+
+    @classmethod
+    def open(cls, path: StrPath) -> Self:
+        return cls(Path(path))
+
+    @classmethod
+    def create(cls, path: StrPath, codebook: Codebook, model: Encoder | None = None) -> Self:
+        """An empty index in a new or empty folder. It keeps its own copy of `codebook`."""
+        with creating(Path(path)) as fresh:
+            initialize(fresh, codebook, model)
+        return cls(Path(path))
+
+    @classmethod
+    def merge(cls, path: StrPath, sources: Iterable[StrPath]) -> Self:
+        """A new index of all items of `sources`, which share a codebook and a model but no id."""
+        indexes = [cls.open(source) for source in sources]
+        if not indexes:
+            raise InputError("merge needs at least one index")
+        first = next((index for index in indexes if index.space), indexes[0])
+        for index in indexes:
+            if index.codebook.files != first.codebook.files:
+                raise InputError(
+                    f"{index.folder} and {first.folder} have different codebooks. Indexes that "
+                    "are to be merged have to be created with the same one."
+                )
+            if index.space:
+                first._check(first._current(), index.space, index.image_tower)
+        with creating(Path(path)) as fresh:
+            initialize(fresh, first.codebook, None)
+            with cls(fresh) as merged:
+                merged._record(merged._current(), first.space, first.image_tower)
+                for index in indexes:
+                    index.check()
+                    for ids, codes in index.items():
+                        if len(both := ids[merged.contains(ids)]):
+                            raise InputError(
+                                f"{index.folder}: id {both[0]} is in another index too"
+                            )
+                        merged.add_codes(ids, codes)
+        return cls(Path(path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._snapshot = None
+
+    def __len__(self) -> int:
+        return len(self._current())
+
+    @property
+    def space(self) -> str:
+        """The embedding space of the model that the index has recorded, or an empty string."""
+        return self._current().journal.space
+
+    @property
+    def image_tower(self) -> str:
+        return self._current().journal.image_tower
+
+    def ids(self) -> Ids:
+        """Every id, in rising order."""
+        parts = self._current().parts
+        return np.sort(np.concatenate([part.segment.ids[part.live_rows()] for part in parts]))
+
+    def contains(self, ids: ArrayLike) -> np.ndarray:
+        """For each of `ids`, whether it is in the index."""
+        return _present(self._current(), _as_ids(ids))
+
+    def items(self) -> Iterator[tuple[Ids, Codes]]:
+        """All ids and their codes, in batches."""
+        return self._current().items()
+
+    def check_model(self, model: Encoder) -> None:
+        """Raise unless the vectors of `model` may be added."""
+        self._check(self._current(), model.space, model.image_tower)
+
+    def add(self, ids: ArrayLike, vectors: ArrayLike, model: Encoder | None = None) -> None:
+        """Add `vectors` [n, dim]. An id that is already in the index gets its new vector."""
+        if model:
+            self.check_model(model)
+        self.add_codes(ids, self.codebook.encode(vectors), model)
+
+    def add_codes(self, ids: ArrayLike, codes: ArrayLike, model: Encoder | None = None) -> None:
+        """As `add`, for vectors that this index's codebook has already encoded."""
+        keys, checked = _as_ids(ids), self.codebook.as_codes(codes)
+        if len(keys) != len(checked):
+            raise InputError(f"there are {len(keys)} ids for {len(checked)} vectors")
+        if (keys < 0).any():
+            raise InputError("ids must not be negative: a search marks an empty place with -1")
+        ordered = np.sort(keys)
+        if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise InputError(f"id {twice[0]} is given twice")
+        with self._writing() as snapshot:
+            if model and len(keys):
+                self._check(snapshot, model.space, model.image_tower)
+                snapshot = self._record(snapshot, model.space, model.image_tower)
+            if len(keys):
+                commit.change(self.folder, snapshot, keys, checked)
+
+    def remove(self, ids: ArrayLike) -> int:
+        """Returns how many of `ids` were there."""
+        keys = np.unique(_as_ids(ids))
+        with self._writing() as snapshot:
+            if len(keys := keys[_present(snapshot, keys)]):
+                commit.change(self.folder, snapshot, keys, None)
+        return len(keys)
+
+    def compact(self) -> None:
+        """Rewrite the files that still hold the codes of removed items."""
+        with self._writing() as snapshot:
+            commit.checkpoint(self.folder, snapshot, _NO_IDS, None, purge=True)
+
+    def check(self) -> None:
+        """Read every segment against its checksum, which opening does not take the time to do."""
+        with self._writing() as snapshot:
+            for listed in snapshot.stored:
+                Segment.load(self.folder / listed.segment_file, self.codebook, thorough=True)
+
+    def search(
+        self,
+        queries: ArrayLike,
+        k: int = 10,
+        model: Encoder | None = None,
+        *,
+        allowed: ArrayLike | None = None,
+        shortlist: int | None = None,
+        probe: float | None = None,
+        threads: int | None = None,
+    ) -> tuple[Vectors, Ids]:
+        """Scores and ids, [queries, k] each, best first. Empty places have -inf and -1.
+
+        Only `allowed` ids are returned, if given. `shortlist` is how many items the scan passes on
+        to be scored in full, and `probe` the share of a large gallery's partitions that it reads.
+        """
+        if not (type(k) is int or isinstance(k, Integral)) or not 1 <= k <= MAX_K:
+            raise InputError(f"k must be a whole number from 1 to {MAX_K}, not {k!r}")
+        if probe is not None and not 0 < probe <= 1:
+            raise InputError(f"probe must be above 0 and at most 1, not {probe}")
+        if (shortlist is not None and shortlist < 1) or (threads is not None and threads < 1):
+            raise InputError("shortlist and threads must be at least 1")
+        snapshot = self._current()
+        if model:
+            self._check(snapshot, model.space, None)
+        if allowed is not None:
+            # The allowed items may all lie in partitions that look poor for the query.
+            snapshot, probe = snapshot.only(np.unique(_as_ids(allowed))), probe or 1
+        checked = as_vectors(queries, self.codebook.dim, "queries")
+        return snapshot.plan.search(checked, k, shortlist, probe, threads)
+
+    def _current(self) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot is None:
+            raise InputError(f"{self.folder}: the index is closed")
+        try:
+            current = read_header(self._journal) == snapshot.header
+        except FileNotFoundError:
+            current = False
+        if not current:
+            self._snapshot = snapshot = self._load(snapshot)
+        return snapshot
+
+    def _load(self, before: Snapshot | None) -> Snapshot:
+        # A writer may be halfway through the header, or have just swept a segment away.
+        for _ in range(_ATTEMPTS):
+            try:
+                return Snapshot.load(self.folder, self.codebook, before)
+            except InputError:
+                raise
+            except FileNotFoundError as error:
+                cause = f"{os.path.basename(error.filename)} is missing"
+            except ValueError as error:
+                cause = str(error)
+        raise InputError(f"{self.folder}: the index is damaged ({cause})")
+
+    @contextmanager
+    def _writing(self) -> Iterator[Snapshot]:
+        self._current()
+        with locked(self.folder / _LOCK_FILE, self.folder, _PATIENCE):
+            try:
+                yield self._current()
+            except InputError:
+                raise
+            except ValueError as error:
+                raise InputError(f"{self.folder}: the index is damaged ({error})") from error
+
+    def _check(self, snapshot: Snapshot, space: str, image_tower: str | None) -> None:
+        journal = snapshot.journal
+        if journal.space and space != journal.space:
+            raise InputError(
+                f"{self.folder}: holds vectors in the space of {journal.space}, not of {space}"
+            )
+        if journal.space and image_tower not in (None, journal.image_tower):
+            raise InputError(
+                f"{self.folder}: holds vectors of the image tower {journal.image_tower}, not of "
+                f"{image_tower}. Scores of two towers do not compare, so make a new index."
+            )
+
+    def _record(self, snapshot: Snapshot, space: str, image_tower: str) -> Snapshot:
+        if not snapshot.journal.space:
+            replace(snapshot.journal, space=space, image_tower=image_tower).write(self.folder)
+        return self._current()
+
+
+@contextmanager
+def creating(folder: Path) -> Iterator[Path]:
+    """An empty folder that becomes `folder`, which must be new or empty, when the block ends."""
+
+    def check() -> None:
+        if not is_vacant(folder):
+            holds = "an index" if (folder / JOURNAL_FILE).exists() else "something else"
+            raise InputError(f"{folder}: already holds {holds}, and will not be replaced")
+
+    check()
+    with replacing_folder(folder) as fresh:
+        yield fresh
+        check()
+
+
+def initialize(folder: Path, codebook: Codebook, model: Encoder | None) -> None:
+    if model and model.dim != codebook.dim:
+        raise InputError(f"the model has {model.dim} dimensions, but the codebook {codebook.dim}")
+    codebook.save(folder)
+    space, image_tower = (model.space, model.image_tower) if model else ("", "")
+    # Generations start at random, so that a reader cannot take a rebuilt index's files for its own.
+    generation = int.from_bytes(os.urandom(4), "little")
+    Journal(generation, space, image_tower, codebook.checksum).write(folder)
+
+
+def _present(snapshot: Snapshot, ids: Ids) -> np.ndarray:
+    present = np.zeros(len(ids), bool)
+    for part in snapshot.parts:
+        present[part.find(ids)[0]] = True
+    return present
+
+
+def _as_ids(ids: ArrayLike) -> Ids:
+    array = np.atleast_1d(np.asarray(list(ids) if isinstance(ids, set | frozenset) else ids))
+    if array.size and (array.ndim > 1 or array.dtype.kind not in "iu" or array.max() > 2**63 - 1):
+        raise InputError(f"ids must be a list of int64, not {array.dtype} {list(array.shape)}")
+    return array.astype(np.int64).ravel()

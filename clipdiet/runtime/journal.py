@@ -1,0 +1,125 @@
+"""`index.log`: which segments make up an index, and the changes since they were written.
+
+Its header says how much of the file counts. A change is appended and synced, and only then is the
+header rewritten, in one sector, and synced. So a torn append is ignored, whereas a file that is
+shorter than its header says is known to be damaged.
+"""
+
+import os
+import struct
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clipdiet.errors import InputError
+from clipdiet.storage import replacing
+
+JOURNAL_FILE = "index.log"
+FORMAT_VERSION = 1
+MAGIC = b"CDINDEX\0"
+MOST_ENTRIES = 2048
+NAME_BYTES = 256
+NO_SEGMENT = 2**32 - 1
+
+_HEADER = struct.Struct("<8sIIQQ")
+_HEADER_BYTES = _HEADER.size + 4
+_IDENTITY = struct.Struct(f"<{NAME_BYTES}s{NAME_BYTES}sII")
+_LISTED = struct.Struct("<QQ")
+
+
+def entry_type(code_bytes: int) -> np.dtype:
+    """An entry drops the old item with its id, at `segment` and `row`, and adds one if `present`."""
+    fields = [("id", "<i8"), ("segment", "<u4"), ("row", "<u4"), ("present", "u1")]
+    return np.dtype([*fields, ("code", "u1", (code_bytes,))])
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Names the files `<number>.segment` and, unless `dead` is 0, `<number>-<dead>.dead`."""
+
+    number: int
+    dead: int = 0
+
+    @property
+    def segment_file(self) -> str:
+        return f"{self.number}.segment"
+
+    @property
+    def dead_file(self) -> str:
+        return f"{self.number}-{self.dead}.dead"
+
+
+@dataclass(frozen=True)
+class Journal:
+    generation: int
+    space: str
+    image_tower: str
+    codebook_checksum: int
+    segments: tuple[Listed, ...] = ()
+    entries: bytes = b""
+
+    @property
+    def body(self) -> bytes:
+        names = self.space.encode(), self.image_tower.encode()
+        if max(map(len, names)) >= NAME_BYTES:
+            raise InputError(f"a model's name may have {NAME_BYTES - 1} bytes at most")
+        identity = _IDENTITY.pack(*names, self.codebook_checksum, len(self.segments))
+        listed = [_LISTED.pack(segment.number, segment.dead) for segment in self.segments]
+        return b"".join([identity, *listed, self.entries])
+
+    def header(self, body: bytes) -> bytes:
+        fields = _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(body), self.generation, len(body))
+        return fields + struct.pack("<I", zlib.crc32(fields))
+
+    def write(self, folder: Path) -> None:
+        body = self.body
+        with replacing(folder / JOURNAL_FILE) as file:
+            file.write(self.header(body) + body)
+
+    def append(self, folder: Path, entries: NDArray) -> None:
+        body, added = self.body, entries.tobytes()
+        with (folder / JOURNAL_FILE).open("r+b") as file:
+            for offset, content in (
+                (_HEADER_BYTES + len(body), added),
+                (0, self.header(body + added)),
+            ):
+                file.seek(offset)
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+
+    @classmethod
+    def read(cls, folder: Path) -> tuple["Journal", bytes]:
+        """The journal and its header. Raises ValueError on damage."""
+        content = (folder / JOURNAL_FILE).read_bytes()
+        header = content[:_HEADER_BYTES]
+        if header[-4:] != struct.pack("<I", zlib.crc32(header[:-4])) or len(header) < _HEADER_BYTES:
+            raise ValueError(f"{JOURNAL_FILE} has a wrong header")
+        magic, version, checksum, generation, length = _HEADER.unpack_from(header)
+        if (magic, version) != (MAGIC, FORMAT_VERSION):
+            raise InputError(
+                f"{folder}: this index has format version {version}, and this clipdiet reads "
+                f"version {FORMAT_VERSION}. Upgrade clipdiet."
+            )
+        body = content[_HEADER_BYTES : _HEADER_BYTES + length]
+        if len(body) < max(length, _IDENTITY.size) or zlib.crc32(body) != checksum:
+            raise ValueError(f"{JOURNAL_FILE} is cut short or fails its checksum")
+        space, tower, codebook, count = _IDENTITY.unpack_from(body)
+        end = _IDENTITY.size + count * _LISTED.size
+        if end > len(body):
+            raise ValueError(f"{JOURNAL_FILE} lists more segments than it holds")
+        segments = tuple(Listed(*pair) for pair in _LISTED.iter_unpack(body[_IDENTITY.size : end]))
+        names = (name.rstrip(b"\0").decode() for name in (space, tower))
+        return cls(generation, next(names), next(names), codebook, segments, body[end:]), header
+
+
+def read_header(path: str) -> bytes:
+    """It changes with every commit, so comparing it tells a reader whether it is up to date."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        return os.read(descriptor, _HEADER_BYTES)
+    finally:
+        os.close(descriptor)

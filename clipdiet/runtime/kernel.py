@@ -1,0 +1,87 @@
+"""The search in C where the package was built with a compiler, and otherwise in NumPy."""
+
+import math
+import os
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from clipdiet.errors import InputError
+from clipdiet.runtime import reference
+from clipdiet.runtime.codebook import Codebook
+from clipdiet.runtime.encoder import Vectors
+from clipdiet.runtime.segment import Ids
+
+if TYPE_CHECKING:
+    from clipdiet.runtime.snapshot import Part
+
+_NATIVE = "clipdiet.runtime._native"
+_native: Any = import_module(_NATIVE) if find_spec(_NATIVE) else None
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# The C library's index_read.c has the same defaults.
+_PROBE, _FEWEST_SCANNED = 0.12, 1_200_000
+
+
+def kernels() -> list[str]:
+    """The kernels that run here, fastest first: `avx2` or `neon`, `portable`, and `numpy`."""
+    return [*(_native.kernels() if _native else ()), "numpy"]
+
+
+def kernel_name() -> str:
+    """The kernel in use: `$CLIPDIET_KERNEL` if it is set, and otherwise the fastest."""
+    name = os.environ.get("CLIPDIET_KERNEL") or kernels()[0]
+    if name not in kernels():
+        raise InputError(
+            f"CLIPDIET_KERNEL is {name!r}, but here there is only {', '.join(kernels())}"
+        )
+    return name
+
+
+class Plan:
+    """What a search of one snapshot needs, worked out once."""
+
+    def __init__(self, codebook: Codebook, parts: Sequence["Part"]) -> None:
+        self.codebook, self.parts = codebook, parts
+        self.live = sum(map(len, parts))
+        self.partitions = sum(part.segment.partitions for part in parts)
+        self.partitioned = sum(len(part) for part in parts if part.segment.partitions)
+        self.handle = None
+        if (name := kernel_name()) != "numpy":
+            arrays = [(*vars(part.segment).values(), part.dead) for part in parts]
+            self.handle = _native.plan(_native_codebook(codebook), arrays, name)
+
+    def search(
+        self,
+        queries: Vectors,
+        k: int,
+        shortlist: int | None,
+        probe: float | None,
+        threads: int | None,
+    ) -> tuple[Vectors, Ids]:
+        if shortlist is None:
+            shortlist = 96 + 8 * k + math.isqrt(self.live)
+        shortlist = max(1, min(max(shortlist, k), self.live))
+        if probe is None:
+            probe = max(_PROBE, max(_FEWEST_SCANNED, 4 * shortlist) / max(1, self.partitioned))
+        probes = math.ceil(min(probe, 1) * self.partitions)
+        scores, ids = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
+        if self.handle:
+            _native.search(
+                self.handle, queries, k, shortlist, probes, threads or CORES, scores, ids
+            )
+            return scores, ids
+        scores[:], ids[:] = -np.inf, -1
+        for row, query in enumerate(queries):
+            best, found = reference.search(self.codebook, self.parts, query, k, shortlist, probes)
+            scores[row, : len(best)], ids[row, : len(best)] = best, found
+        return scores, ids
+
+
+def _native_codebook(codebook: Codebook) -> Any:
+    if "native" not in codebook.__dict__:
+        codebook.__dict__["native"] = _native.codebook(*codebook.files)
+    return codebook.__dict__["native"]

@@ -1,0 +1,31 @@
+"""k-means in NumPy, for installs without faiss."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clipdiet.runtime.encoder import Vectors
+
+
+def nearest(points: Vectors, centroids: Vectors) -> NDArray[np.intp]:
+    """For points [n, d], the number of the nearest of centroids [k, d]."""
+    # With a 1 after each point, one product gives x·c - |c|²/2, which is largest at the nearest c.
+    weights = np.vstack([centroids.T, -0.5 * np.square(centroids).sum(1)])
+    extended = np.hstack([points, np.ones((len(points), 1), np.float32)])
+    step = max(1, 2**17 // len(centroids))  # Each product stays in the cache for its argmax.
+    chosen = np.empty(len(points), np.intp)
+    for start in range(0, len(points), step):
+        (extended[start : start + step] @ weights).argmax(1, out=chosen[start : start + step])
+    return chosen
+
+
+def kmeans(points: Vectors, count: int, iterations: int, seed: int) -> Vectors:
+    """`count` centroids [count, d] for at least as many points [n, d]."""
+    rng = np.random.default_rng(seed)
+    centroids = points[rng.choice(len(points), count, replace=False)]
+    for _ in range(iterations):
+        chosen = nearest(points, centroids)
+        sizes = np.bincount(chosen, minlength=count)
+        sums = np.stack([np.bincount(chosen, column, count) for column in points.T], axis=1)
+        centroids = (sums / np.maximum(sizes, 1)[:, None]).astype(np.float32)
+        centroids[sizes == 0] = points[rng.choice(len(points), np.sum(sizes == 0))]
+    return centroids

@@ -1,0 +1,143 @@
+"""`manifest.json`: what a bundle holds, and checked access to its files."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from clipdiet.errors import InputError
+from clipdiet.storage import StrPath, read_record
+
+Format = Literal["onnx", "tflite", "coreml"]
+Size = Annotated[int, Field(gt=0, le=2**20)]
+
+FORMAT_VERSION = 1
+MANIFEST_FILE, TOKENIZER_FILE, TOKEN_TABLE_FILE = "manifest.json", "tokenizer.json", "tokens.i8"
+SUFFIXES: dict[Format, str] = {"onnx": ".onnx", "tflite": ".tflite", "coreml": ".mlpackage"}
+STARTER = Path(__file__).parents[1] / "starter"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of the ONNX and TFLite files. Its real value is (q - zero_point) * scale."""
+
+    name: str
+    dtype: Literal["uint8", "int8"]
+    shape: tuple[Size, ...]
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class Tower:
+    fingerprint: str
+    inputs: Annotated[tuple[Port, ...], Field(min_length=1)]
+    output: Port
+    float_operators: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    """Something that the weights were made from, and the terms that came with it."""
+
+    role: str
+    name: str
+    terms: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    space: str
+    """The teacher, which names the embedding space."""
+    preset: str
+    backbone: str
+    ingredients: tuple[Ingredient, ...]
+
+
+@dataclass(frozen=True)
+class CodebookLayout:
+    code_bytes: int
+    scan_subspaces: int
+    fine_subspaces: int
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Percentages of queries with a right answer among the first 1, 5 and 10."""
+
+    r1: float
+    r5: float
+    r10: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    """How one model did on held-out photos. The recalls need captions."""
+
+    model: str
+    photos: int
+    queries: int
+    k: int
+    """10, unless there are fewer than 40 photos."""
+    overlap: float
+    """The share of the teacher's first `k` photos for a query that are among this model's."""
+    text_to_image: Recall | None = None
+    image_to_text: Recall | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: str = "clipdiet-bundle"
+    format_version: int = FORMAT_VERSION
+    origin: Origin
+    dim: Size
+    image_size: Annotated[int, Field(gt=0, le=4096)]
+    preprocessing: str
+    parameters: int
+    formats: tuple[Format, ...]
+    image: Tower
+    text: Tower
+    codebook: CodebookLayout | None = None
+    figures: tuple[Figures, ...] = ()
+    notes: tuple[str, ...] = ()
+    files: dict[str, str]
+    """The SHA-256 of every other file."""
+
+    def __post_init__(self) -> None:
+        pixels, embedding = (1, self.image_size, self.image_size, 3), (1, self.dim)
+        stated = self.image.inputs[0].shape, self.image.output.shape, self.text.output.shape
+        if stated != (pixels, embedding, embedding):
+            raise ValueError("dim and image_size do not agree with the towers' shapes")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, source: StrPath) -> "Bundle":
+        """`source` is a bundle's folder, or the string `starter`."""
+        folder = STARTER if source == "starter" else Path(source)
+        manifest = read_record(folder / MANIFEST_FILE, Manifest, "bundle", FORMAT_VERSION)
+        for name in manifest.files:
+            strictest = PureWindowsPath(name)  # It splits at both kinds of slash.
+            if strictest.anchor or ".." in strictest.parts or "\0" in name:
+                raise InputError(f"{folder / MANIFEST_FILE}: {name!r} lies outside the bundle")
+        return cls(folder, manifest)
+
+    def read(self, name: str) -> bytes:
+        """One file, checked against the manifest."""
+        path = self.folder / name
+        if name not in self.manifest.files or not path.is_file():
+            raise InputError(f"{self.folder}: the bundle is damaged ({name} is missing)")
+        content = path.read_bytes()
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[name]:
+            raise InputError(f"{self.folder}: the bundle is damaged ({name} fails its checksum)")
+        return content
+
+    def check(self) -> None:
+        for name in self.manifest.files:
+            self.read(name)

@@ -1,0 +1,79 @@
+"""A bundle, loaded: photos and sentences to embeddings, without torch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from clipdiet.errors import InputError
+from clipdiet.runtime.backends import BACKENDS, Backend, Feed
+from clipdiet.runtime.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
+from clipdiet.runtime.encoder import Encoder, Vectors, as_texts, unit
+from clipdiet.runtime.manifest import SUFFIXES, TOKEN_TABLE_FILE, TOKENIZER_FILE, Bundle
+from clipdiet.runtime.pixels import Pixels
+from clipdiet.runtime.tokens import CONTEXT_LENGTH, Tokenizer
+from clipdiet.storage import StrPath
+
+
+class Model(Encoder):
+    """Safe to share between threads. It reads its files once, so a rebuilt bundle cannot mix in."""
+
+    def __init__(self, bundle: Bundle, backend: Backend, threads: int | None = None) -> None:
+        manifest = bundle.manifest
+        if backend not in BACKENDS:
+            raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+        if backend not in manifest.formats:
+            raise InputError(
+                f"{bundle.folder}: has no {backend} files, only {', '.join(manifest.formats)}. "
+                f"`clipdiet export` writes the other formats from it."
+            )
+        self.bundle, self.manifest, self.backend = bundle, manifest, backend
+        self.dim, self.image_size = manifest.dim, manifest.image_size
+        self.space, self.image_tower = manifest.origin.space, manifest.image.fingerprint
+        self._image, self._text = (
+            BACKENDS[backend](bundle.read(tower + SUFFIXES[backend]), threads)
+            for tower in ("image", "text")
+        )
+        self._definition = bundle.read(TOKENIZER_FILE)
+        table = np.frombuffer(bundle.read(TOKEN_TABLE_FILE), np.int8)
+        self._table = table.reshape(-1, manifest.text.inputs[0].shape[-1])
+        names = (CENTROIDS_FILE, TRANSFORMS_FILE) if manifest.codebook else ()
+        self._codebook_files = [bundle.read(name) for name in names]
+
+    @classmethod
+    def load(
+        cls, source: StrPath = "starter", backend: Backend | None = None, threads: int | None = None
+    ) -> "Model":
+        """`source` is a bundle's folder or `starter`. `backend` is ONNX if the bundle has it."""
+        bundle = Bundle.open(source)
+        present = [name for name in BACKENDS if name in bundle.manifest.formats]
+        return cls(bundle, backend or (*present, "onnx")[0], threads)
+
+    @cached_property
+    def codebook(self) -> Codebook:
+        return Codebook.from_files(*self._codebook_files)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._definition.decode())
+
+    def encode_pixels(self, pixels: Pixels) -> Vectors:
+        expected = (self.image_size, self.image_size, 3)
+        if pixels.dtype != np.uint8 or pixels.shape[1:] != expected:
+            raise InputError(f"pixels must be uint8 [n, {', '.join(map(str, expected))}]")
+        outputs = [self._image({"pixels": photo[None]}) for photo in pixels]
+        return self._real(outputs, self.manifest.image.output.zero_point)
+
+    def encode_texts(self, texts: Sequence[str]) -> Vectors:
+        outputs = map(self._text, text_feeds(as_texts(texts), self.tokenizer, self._table))
+        return self._real(outputs, self.manifest.text.output.zero_point)
+
+    def _real(self, outputs: Iterable[np.ndarray], zero_point: int) -> Vectors:
+        return unit(np.array(list(outputs), np.float32).reshape(-1, self.dim) - zero_point)
+
+
+def text_feeds(texts: Sequence[str], tokenizer: Tokenizer, table: np.ndarray) -> Iterator[Feed]:
+    """The text tower's inputs for each sentence."""
+    for ids, length in zip(*tokenizer(texts), strict=True):
+        mask = (np.arange(CONTEXT_LENGTH) < length).astype(np.uint8)
+        yield {"tokens": table[ids][None], "mask": mask[None]}

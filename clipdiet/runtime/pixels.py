@@ -1,0 +1,94 @@
+"""The one way from a file to pixels, for the teacher, training, calibration and the device."""
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import numpy as np
+import pi_heif
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from clipdiet.errors import UnreadablePhoto
+
+Photo = str | os.PathLike[str] | Image.Image
+Pixels = NDArray[np.uint8]
+
+# Cached teacher outputs are keyed by this name, so it changes whenever `load_pixels` does.
+PREPROCESSING = "whole-frame-bicubic-1"
+MAX_PIXELS = 300_000_000
+PHOTO_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"}
+    | {".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
+)
+_FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
+_DECODERS = min(8, os.cpu_count() or 1)
+
+pi_heif.register_heif_opener()
+# Pillow's limit is global, and by default refuses a 200-megapixel phone's photos.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+def load_pixels(photo: Photo, size: int) -> Pixels:
+    """The whole frame, upright, as uint8 RGB [size, size, 3]. Nothing is cropped."""
+    try:
+        if isinstance(photo, Image.Image):
+            return _resize(photo, size)
+        with Image.open(photo, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            # JPEG decodes at 1/2, 1/4 or 1/8 scale. Twice the target leaves the filter its work.
+            image.draft(None, (2 * size, 2 * size))
+            return _resize(image, size)
+    except Exception as error:  # Decoders raise a dozen unrelated types on damaged files.
+        name = "the image" if isinstance(photo, Image.Image) else os.fspath(photo)
+        raise UnreadablePhoto(name, _reason(error)) from error
+
+
+def load_many(photos: Iterable[Photo], size: int) -> Iterator[Pixels | UnreadablePhoto]:
+    """Decode on several threads, in order, a bounded number ahead of the caller."""
+
+    def attempt(photo: Photo) -> Pixels | UnreadablePhoto:
+        try:
+            return load_pixels(photo, size)
+        except UnreadablePhoto as error:
+            # A fresh error has no traceback, which would keep the decoded frame alive.
+            return UnreadablePhoto(error.path, error.reason)
+
+    remaining = iter(photos)
+    with ThreadPoolExecutor(_DECODERS) as pool:
+        while chunk := list(islice(remaining, 8 * _DECODERS)):
+            # A PIL image loads lazily, and may be given twice: that is not safe across threads.
+            shared = any(isinstance(photo, Image.Image) for photo in chunk)
+            yield from map(attempt, chunk) if shared else pool.map(attempt, chunk)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        return "not a picture in a supported format"
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+        return f"more than {MAX_PIXELS // 10**6} megapixels"
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def _resize(image: Image.Image, size: int) -> Pixels:
+    upright = _to_rgb(ImageOps.exif_transpose(image))
+    return np.asarray(upright.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey to 8 bits. Pillow's own conversion clips it, to a white picture."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
+    return Image.fromarray(np.rint(np.clip(values * (255 / white), 0, 255)).astype(np.uint8))

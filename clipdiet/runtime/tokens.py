@@ -1,0 +1,35 @@
+"""Sentences to token ids, as open_clip makes them."""
+
+import html
+from collections.abc import Sequence
+
+import ftfy
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+CONTEXT_LENGTH = 77
+# 75 tokens never take this many characters of ordinary text, and cleaning takes time.
+MAX_CHARACTERS = 10_000
+
+
+def clean(text: str) -> str:
+    """Repair the encoding, unescape HTML twice, collapse white space and lower the case."""
+    text = ftfy.fix_text(text.lstrip()[:MAX_CHARACTERS])
+    return " ".join(html.unescape(html.unescape(text)).split()).lower()
+
+
+class Tokenizer:
+    def __init__(self, definition: str) -> None:
+        """`definition` is the text of a `tokenizer.json`."""
+        self._tokenizer = tokenizers.Tokenizer.from_str(definition).compile()
+
+    def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Ids [n, 77] padded with 0, and lengths [n]. Id 0 is also `!`, so it tells no length."""
+        ids = np.zeros((len(texts), CONTEXT_LENGTH), np.int32)
+        lengths = np.zeros(len(texts), np.int32)
+        for row, text in enumerate(texts):
+            *body, end = self._tokenizer.encode(clean(text)).ids
+            kept = [*body[: CONTEXT_LENGTH - 1], end]
+            ids[row, : len(kept)], lengths[row] = kept, len(kept)
+        return ids, lengths

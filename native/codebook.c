@@ -1,0 +1,116 @@
+/* Read a codebook, and encode vectors with it. */
+#include "internal.h"
+
+static bool take_layer(cd_sections *transforms, cd_sections *centroids, const uint8_t *sizes, uint32_t size,
+                       uint32_t axes, cd_layer *layer) {
+    layer->subspaces = cd_u32(sizes);
+    layer->slots = cd_u32(sizes + 4);
+    layer->size = size;
+    layer->bounds = cd_take(transforms, (uint64_t)layer->subspaces + 1, 4);
+    layer->axes = cd_take(transforms, layer->slots, 4);
+    layer->steps = cd_take(transforms, layer->slots, 4);
+    layer->centroids = cd_take(centroids, layer->slots, size);
+    if (transforms->failed || centroids->failed || layer->slots > axes) return false;
+    for (uint32_t j = 0; j < layer->subspaces; j++)
+        if (layer->bounds[j] >= layer->bounds[j + 1]) return false;
+    for (uint32_t slot = 0; slot < layer->slots; slot++)
+        if (layer->axes[slot] >= axes) return false;
+    return layer->bounds[0] == 0 && layer->bounds[layer->subspaces] == layer->slots &&
+           cd_finite(layer->steps, layer->slots);
+}
+
+static cd_status parse(cd_codebook *book) {
+    const uint8_t *header = book->transforms.data;
+    if (book->transforms.size < CD_ALIGNMENT || memcmp(header, "CDCODEBK", 8)) return CD_DAMAGED;
+    if (!cd_sealed(book->transforms)) return CD_DAMAGED;
+    if (cd_u32(header + 8) != 1) return CD_VERSION;
+    if (cd_crc32(0, book->centroids.data, book->centroids.size) != cd_u32(header + 36)) return CD_DAMAGED;
+    book->dim = cd_u32(header + 12);
+    book->axes = cd_u32(header + 16);
+    if (!book->dim || book->dim > CD_MOST_DIMS || book->axes > book->dim) return CD_DAMAGED;
+
+    cd_sections transforms = {book->transforms, CD_ALIGNMENT, false}, centroids = {book->centroids, 0, false};
+    book->encoder = cd_take(&transforms, book->axes, 2 * book->dim);
+    book->encoder_scales = cd_take(&transforms, book->axes, 4);
+    book->decoder = cd_take(&transforms, book->axes + 1, 2 * book->dim);
+    book->decoder_scales = cd_take(&transforms, book->axes + 1, 4);
+    bool sound = take_layer(&transforms, &centroids, header + 20, 16, book->axes, &book->scan) &&
+                 take_layer(&transforms, &centroids, header + 28, 256, book->axes, &book->fine) &&
+                 book->scan.subspaces % 2 == 0 && cd_scan_bytes(book) <= CD_MOST_SCAN_BYTES &&
+                 book->fine.subspaces > 0 && cd_code_bytes(book) <= CD_MOST_CODE_BYTES &&
+                 cd_finite(book->encoder_scales, book->axes) && cd_finite(book->decoder_scales, book->axes + 1);
+    return sound ? CD_OK : CD_DAMAGED;
+}
+
+cd_status cd_codebook_parse(cd_bytes centroids, cd_bytes transforms, cd_codebook **codebook) {
+    cd_codebook *book = calloc(1, sizeof *book);
+    cd_status status = CD_MEMORY;
+    if (book) {
+        book->centroids = centroids;
+        book->transforms = transforms;
+        status = parse(book);
+    }
+    if (status) {
+        free(centroids.data);
+        free(transforms.data);
+        free(book);
+    }
+    *codebook = status ? NULL : book;
+    return status;
+}
+
+void cd_codebook_close(cd_codebook *codebook) {
+    if (!codebook) return;
+    free(codebook->centroids.data);
+    free(codebook->transforms.data);
+    free(codebook);
+}
+
+size_t cd_codebook_dim(const cd_codebook *codebook) { return codebook->dim; }
+
+size_t cd_code_bytes(const cd_codebook *codebook) { return cd_scan_bytes(codebook) + codebook->fine.subspaces; }
+
+/* Choose the nearest centroid of subspace j, and take it off the coordinates. */
+static uint8_t quantize(const cd_layer *layer, uint32_t j, float *rest) {
+    float distances[256] = {0};
+    for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++) {
+        const uint8_t *row = layer->centroids + (size_t)slot * layer->size;
+        float x = rest[layer->axes[slot]], step = layer->steps[slot];
+        for (uint32_t c = 0; c < layer->size; c++) {
+            float difference = x - (float)(row[c] - 128) * step;
+            distances[c] += difference * difference;
+        }
+    }
+    uint32_t best = 0;
+    for (uint32_t c = 1; c < layer->size; c++)
+        if (distances[c] < distances[best]) best = c;
+    for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++)
+        rest[layer->axes[slot]] -= (float)(layer->centroids[(size_t)slot * layer->size + best] - 128) * layer->steps[slot];
+    return (uint8_t)best;
+}
+
+cd_status cd_encode(const cd_codebook *book, const float *vector, size_t dim, uint8_t *code) {
+    if (dim != book->dim || !cd_finite(vector, dim)) return CD_INVALID;
+    float *centred = cd_allocate(dim + book->axes, sizeof(float));
+    if (!centred) return CD_MEMORY;
+    float *rest = centred + dim;
+    const int16_t *mean = book->decoder + book->axes * dim;
+    for (size_t i = 0; i < dim; i++) centred[i] = vector[i] - mean[i] * book->decoder_scales[book->axes];
+    for (size_t axis = 0; axis < book->axes; axis++) {
+        const int16_t *row = book->encoder + axis * dim;
+        float lanes[8] = {0}, sum = 0; /* Separate sums, which the compiler may keep in one register. */
+        size_t i = 0;
+        for (; i + 8 <= dim; i += 8)
+            for (int lane = 0; lane < 8; lane++) lanes[lane] += row[i + lane] * centred[i + lane];
+        for (; i < dim; i++) sum += row[i] * centred[i];
+        for (int lane = 0; lane < 8; lane++) sum += lanes[lane];
+        rest[axis] = sum * book->encoder_scales[axis];
+    }
+    for (uint32_t j = 0; j < book->scan.subspaces; j += 2) {
+        uint8_t low = quantize(&book->scan, j, rest);
+        *code++ = (uint8_t)(low | quantize(&book->scan, j + 1, rest) << 4);
+    }
+    for (uint32_t j = 0; j < book->fine.subspaces; j++) *code++ = quantize(&book->fine, j, rest);
+    free(centred);
+    return CD_OK;
+}

@@ -1,0 +1,68 @@
+/* The index as the library holds it. docs/index-format.md gives the files. */
+#ifndef CLIPDIET_INDEX_H
+#define CLIPDIET_INDEX_H
+
+#include "internal.h"
+
+#define CD_JOURNAL "index.log"
+#define CD_HEADER 36                 /* of the journal */
+#define CD_NAME 256                  /* bytes for the space, and for the image tower */
+#define CD_IDENTITY (2 * CD_NAME + 8) /* both names, the codebook's checksum, the number of segments */
+#define CD_LISTED 16
+#define CD_ENTRY 17 /* before its code */
+#define CD_NO_SEGMENT 0xFFFFFFFFu
+#define CD_FILE_NAME 64
+
+typedef struct {
+    uint64_t number, dead_generation;
+    cd_bytes file;   /* mapped, or from malloc for the journal's own items */
+    cd_bytes stored; /* the file of dead rows, if there is one */
+    uint8_t *killed; /* a copy of those bits, made when the first of the others is set */
+    uint32_t stored_dead, dead_count;
+    cd_part part;
+} cd_segment;
+
+struct cd_index {
+    char *folder;
+    cd_codebook *codebook;
+    cd_bytes journal;     /* the header and what it commits; empty when it has to be read again */
+    cd_segment *segments; /* the `count` that the journal lists */
+    size_t count;
+    cd_segment tail; /* the items that only the journal has */
+};
+
+/* An id and its code, wherever that lies. `order` breaks ties between equal ids. */
+typedef struct {
+    int64_t id;
+    size_t order;
+    const uint8_t *scan, *fine; /* `scan` is NULL for a removal */
+    size_t scan_stride;
+} cd_item;
+
+static inline size_t cd_bitmap_size(uint32_t rows) { return ((size_t)rows + 7) / 8; }
+
+/* ---- segment.c ---- */
+
+/* Sort by id, and keep the last in `order` of each. Returns how many are left. */
+size_t cd_sort_items(cd_item *items, size_t count);
+/* The file of a segment that holds the sorted items which are not removals. */
+cd_status cd_segment_build(const cd_codebook *codebook, const cd_item *items, size_t count, cd_bytes *file);
+/* Point `part` into `file`. */
+cd_status cd_segment_parse(const cd_codebook *codebook, cd_segment *segment);
+bool cd_segment_intact(const cd_segment *segment);
+/* Whether `id` is alive in `part`, and its row. */
+bool cd_part_find(const cd_part *part, int64_t id, uint32_t *row);
+cd_status cd_segment_kill(cd_segment *segment, uint32_t row);
+void cd_segment_name(char name[CD_FILE_NAME], uint64_t number, uint64_t dead_generation);
+
+/* ---- index_read.c ---- */
+
+/* Catch up with what has been committed. */
+cd_status cd_index_refresh(cd_index *index);
+cd_status cd_index_check_model(const cd_index *index, const cd_model *model, bool image_tower_too);
+
+static inline cd_segment *cd_segment_at(cd_index *index, size_t slot) {
+    return slot < index->count ? &index->segments[slot] : &index->tail;
+}
+
+#endif

@@ -1,0 +1,24 @@
+"""The C search kernel. It is optional: without a compiler, the NumPy reference serves."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SEARCH = ["bytes", "codebook", "search", "shortlist", "threads"]
+KERNELS = ["kernel_portable", "kernel_avx2", "kernel_neon"]
+
+setup(
+    ext_modules=[
+        Extension(
+            "clipdiet.runtime._native",
+            ["clipdiet/runtime/_native.c", *(f"native/{name}.c" for name in SEARCH + KERNELS)],
+            include_dirs=["native"],
+            depends=[path.as_posix() for path in Path("native").glob("*.h")],
+            extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-g0"],
+            py_limited_api=True,
+            optional=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

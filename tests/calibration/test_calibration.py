@@ -1,0 +1,45 @@
+import pytest
+import torch
+from torch import nn
+
+from clipdiet.calibration.ranges import calibrate
+from clipdiet.calibration.weights import equalize, round_weights
+from clipdiet.distill.architectures import BACKBONE, image_network
+from clipdiet.distill.student import pixel_input
+from clipdiet.quant.graph import Input
+from clipdiet.quant.lower import lower
+from clipdiet.runtime import load_pixels
+
+
+@torch.no_grad()
+def test_preparing_the_weights_changes_nothing_in_float_and_much_in_int8(sample_photos):
+    torch.manual_seed(0)
+    batches = [
+        pixel_input(load_pixels(path, 128)[None]) for path in sorted(sample_photos.iterdir())
+    ]
+    network = image_network(BACKBONE, 128, 64)
+
+    def run():
+        return torch.cat([network(batch) for batch in batches])
+
+    exact = run()
+    calibrate(network, batches)
+    plain = (run() - exact).norm()
+    equalize(network, batches)
+    with network.in_float():
+        torch.testing.assert_close(run(), exact, atol=1e-4, rtol=0)
+    round_weights(network, batches)
+    calibrate(network, batches)
+    assert (run() - exact).norm() < plain / 2
+
+
+@pytest.mark.parametrize(("method", "top"), [("minmax", 100), ("percentile", 1), ("mse", 20)])
+def test_one_outlier_among_millions(method, top):
+    identity = nn.Conv2d(3, 3, 1, bias=False)
+    nn.init.dirac_(identity.weight)
+    network = lower(nn.Sequential(identity, nn.ReLU()), (Input("pixels", (2000, 1000, 3)),))
+    x = torch.rand(1, 3, 2000, 1000)
+    x[0, 0, 0, 0] = 100
+    calibrate(network, [{"pixels": x}], method)
+    affine = network.to_graph().affines["conv0"]
+    assert affine.zero_point == 0 and 255 * affine.scale == pytest.approx(top, rel=0.5)

@@ -1,0 +1,134 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from clipdiet.cli import app
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result
+
+
+def test_the_demo_runs_the_whole_job(tmp_path):
+    tour = run("demo", "-o", tmp_path / "tour", "--json")
+    assert (
+        tour["built"]["formats"] == ["onnx", "tflite", "coreml"]
+        and tour["built"]["verification"]["ok"]
+    )
+    assert Path(tour["searches"]["a cat"][0]["path"]).name == "chelsea.png"
+    assert (
+        "int8"
+        in run("distill", tmp_path / "tour/photos", "-o", tour["built"]["run"], "--json")[
+            "validation_losses"
+        ]
+    )
+    again = run("demo", "-o", tmp_path / "tour", "--query", "a cup of coffee").stdout
+    assert "held-out photos" in again and "coffee.png" in again
+    assert "1 - cosine" in run("calibrate", tour["built"]["run"], tmp_path / "tour/photos").stdout
+
+
+def test_index_and_search(photos, tmp_path):
+    (photos / "bad\x1b[2J.jpg").write_text("no photo")
+    printed = run("index", photos, "-o", tmp_path / "g").stdout
+    assert "bad\\x1b[2J.jpg: not a picture" in printed and "21 photos" in printed
+    hits = run("search", tmp_path / "g", "a cat", "-k", 2, "--json")["hits"]
+    assert [list(hit) for hit in hits] == [["path", "score"]] * 2
+    assert hits[0]["path"] == str(photos / "chelsea.png")
+    assert (
+        "moon.png" in run("search", tmp_path / "g", "--image", photos / "moon.png", "-k", 1).stdout
+    )
+
+
+def test_embed_keeps_the_order_of_its_inputs(photos, starter, tmp_path):
+    (tmp_path / "s.txt").write_text("a cat\n\na cat\n")
+    (broken := tmp_path / "broken.jpg").write_text("no photo")
+    inputs = [tmp_path / "s.txt", broken, photos / "moon.png", "--text", "a dog"]
+    result = run("embed", *inputs, "-o", tmp_path / "e.npy", "--json")
+    assert result["rows"] == ["a cat", "a cat", str(photos / "moon.png"), "a dog"]
+    assert [file["path"] for file in result["skipped"]] == [str(broken)]
+    texts, moon = (
+        starter.encode_texts(["a cat", "a dog"]),
+        starter.encode_images([photos / "moon.png"]),
+    )
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "e.npy"), [texts[0], texts[0], moon[0], texts[1]]
+    )
+
+
+def test_eval_on_captions_and_on_class_folders(photos, tmp_path):
+    for label, name in {
+        "cat": "chelsea.png",
+        "coffee_cup": "coffee.png",
+        "zebra": "motorcycle_left.png",
+    }.items():
+        (tmp_path / "classes" / label).mkdir(parents=True)
+        shutil.copy(photos / name, tmp_path / "classes" / label)
+    shutil.copy(photos / "chelsea.png", tmp_path / "classes/zebra/wrong.png")
+    (tmp_path / "classes/zebra").rename(tmp_path / "classes/motorcycle")
+    assert run("eval", tmp_path / "classes", "--json")["top1"] == 75
+    (photos / "captions.csv").write_text(
+        "image,caption\nchelsea.png,a cat\nmoon.png,a cup of coffee\n"
+    )
+    result = run("eval", photos, "--json")
+    assert (result["photos"], result["captions"], result["text_to_image"]["r1"]) == (21, 2, 50)
+
+
+def test_a_failed_check_exits_with_1(bundle):
+    (bundle / "text.tflite").write_bytes(b"spoiled")
+    assert "text.tflite fails its checksum" in run("verify", bundle, status=1).stderr
+    assert run("verify", bundle, "--json", status=1)["ok"] is False
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("index nowhere -o out", "nowhere: no such folder"),
+        ("build nowhere -o out", "nowhere: no such folder"),
+        ("demo nowhere -o out", "nowhere: no such folder"),
+        ("eval nowhere", "nowhere: no such folder"),
+        ("index empty -o out", "empty: holds no photos"),
+        ("distill empty -o out", "empty: holds no photos"),
+        ("index unreadable -o out", "none of the photos can be read"),
+        ("index photos -o out --model damaged", "damaged: the bundle is damaged"),
+        ("build photos -o out --from damaged", "damaged: the bundle is damaged"),
+        ("export damaged -o out", "damaged: the bundle is damaged"),
+        ("verify photos", "photos: not a clipdiet bundle"),
+        ("build photos -o out --from none --backbone mobilenetv3_small_050", "hardswish"),
+        ("build photos -o out --format onnx,pdf", "'pdf'"),
+        ("build photos -o out --texts nowhere.txt", "nowhere.txt"),
+        ("index photos -o out --code-bytes 7", "not 7"),
+        ("index photos -o mine", "mine: already holds"),
+        ("build photos -o mine", "mine: not a clipdiet bundle"),
+        ("distill photos -o mine", "mine: not a clipdiet run"),
+        ("export starter -o mine", "mine: not a clipdiet bundle"),
+        ("demo -o mine", "mine: already holds"),
+        ("embed photos -o mine/manifest.json", "not a .npy file"),
+        ("calibrate mine photos", "mine: not a clipdiet run"),
+        ("search mine cat", "mine: not a clipdiet index"),
+        ("search mine", "either a text or --image"),
+        ("eval photos", "needs captions"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(
+    photos, bundle, tmp_path, monkeypatch, command, cause
+):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("empty", "mine", "unreadable"):
+        os.mkdir(folder)
+    Path("mine/manifest.json").write_text('{"name": "my web app"}')
+    Path("unreadable/a.jpg").write_text("no photo")
+    (bundle.rename("damaged") / "image.onnx").write_bytes(b"")
+
+    def state():
+        return {path: path.is_file() and path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    before, result = state(), run(*command.split(), status=2)
+    (message,) = [line for line in result.stderr.splitlines() if ": done in" not in line]
+    assert cause in message and result.stdout == "" and state() == before

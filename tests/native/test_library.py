@@ -1,0 +1,156 @@
+"""The C library's resize, tokenizer and encoder against Python's. Its index is in tests/runtime."""
+
+import json
+import shutil
+import struct
+import subprocess
+import sys
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from clipdiet.errors import InputError
+from clipdiet.runtime import Index, load_pixels
+from clipdiet.runtime.codebook import aligned
+from clipdiet.runtime.manifest import STARTER
+from clipdiet.runtime.model import text_feeds
+from tests.c_library import program
+from tests.sentences import AWKWARD
+from tests.vectors import draw
+
+
+def resize(library, pixels, size, padding=0):
+    height, width, channels = pixels.shape
+    rows = np.pad(pixels.reshape(height, -1), ((0, 0), (0, padding)))
+    reply = library.call(
+        "resize", width, height, rows.shape[1], channels, size, data=rows.tobytes()
+    )
+    return np.frombuffer(reply, np.uint8).reshape(size, size, 3)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (224, 224), (100, 37), (225, 900), (1001, 223), (3, 4000)]
+)
+def test_resize_equals_python_s(library, shape):
+    rgba = np.random.default_rng(0).integers(0, 256, (*shape, 4), np.uint8)
+    expected = load_pixels(Image.fromarray(rgba[..., :3]), 224)
+    np.testing.assert_array_equal(resize(library, rgba[..., :3], 224), expected)
+    np.testing.assert_array_equal(resize(library, rgba, 224, padding=12), expected)
+
+
+def test_resize_refuses_what_is_no_picture(library):
+    for shape in ((4, 0, 3), (4, 4, 2)):
+        with pytest.raises(InputError):
+            resize(library, np.zeros(shape, np.uint8), 8)
+
+
+def tokenize(library, text):
+    data = (text if isinstance(text, bytes) else text.encode()) + b"\0"
+    return np.frombuffer(library.call("tokenize", len(data), data=data), np.int32).tolist()
+
+
+def python_ids(model, text):
+    (ids,), (length,) = model.tokenizer([text])
+    return ids[:length].tolist()
+
+
+def test_the_golden_vectors(library, starter):
+    golden = STARTER / "golden"
+    picture = np.asarray(Image.open(golden / "picture.png"))
+    assert (
+        resize(library, picture, starter.image_size).tobytes()
+        == (golden / "pixels.u8").read_bytes()
+    )
+    library.call("text", STARTER)
+    for sentence in json.loads((golden / "expected.json").read_text())["sentences"]:
+        assert tokenize(library, sentence["cleaned"]) == sentence["ids"]
+        zero_point, data = starter.manifest.text.output.zero_point, bytes(sentence["embedding"])
+        vector = np.frombuffer(library.call("unit", len(data), zero_point, data=data), np.float32)
+        np.testing.assert_allclose(vector, starter.encode_texts([sentence["text"]])[0], atol=1e-6)
+
+
+def test_the_text_tower_s_inputs_equal_python_s(library, starter):
+    library.call("text", STARTER)
+    table = np.fromfile(STARTER / "tokens.i8", np.int8).reshape(49408, -1)
+    for text, feed in zip(AWKWARD, text_feeds(AWKWARD, starter.tokenizer, table), strict=True):
+        data = text.encode() + b"\0"
+        inputs = library.call("inputs", len(data), data=data)
+        assert inputs == feed["tokens"].tobytes() + feed["mask"].tobytes(), text
+
+
+def test_every_character_is_cleaned_and_split_as_in_python(library, starter):
+    library.call("text", STARTER)
+    assigned = [
+        c
+        for c in map(chr, range(1, sys.maxunicode))
+        if unicodedata.category(c) not in ("Cn", "Cs", "Co")
+    ]
+    # Accents that compose with the letter before them are among what the library leaves out.
+    for character in assigned[:1500] + assigned[1500::53]:
+        text = f"x1{character}2 q{character}q"
+        if unicodedata.is_normalized("NFC", text) and character not in "ÂÃ":
+            assert tokenize(library, text) == python_ids(starter, text), ascii(character)
+
+
+def test_any_plain_text_is_split_as_in_python(library, starter):
+    library.call("text", STARTER)
+
+    @settings(max_examples=150)
+    @given(st.text("abdelmrstvDOG'’.!-  \t\n019日🙂", max_size=200))
+    def check(text):
+        assert tokenize(library, text) == python_ids(starter, text)
+
+    check()
+
+
+def test_bytes_that_are_not_utf_8_become_the_replacement_character(library, starter):
+    library.call("text", STARTER)
+    for broken in (b"\xff", b"\xe2\x82", b"\xed\xa0\x80", b"\xe0\x80\x80"):
+        assert tokenize(library, b"a " + broken) == python_ids(starter, "a \ufffd")
+
+
+def test_encoding_equals_python_s(library, starter, sample_photos):
+    vectors = np.vstack([starter.encode_images(sorted(sample_photos.iterdir())), draw(30, 512)])
+    library.call("codebook", STARTER)
+    reply = library.call("encode", *vectors.shape, data=vectors.tobytes())
+    # The two add in different orders, so a near tie may fall either way.
+    assert (
+        np.mean(np.frombuffer(reply, np.uint8) == starter.codebook.encode(vectors).ravel()) > 0.995
+    )
+
+
+def test_damaged_text_files_are_refused(library, tmp_path):
+    for name in ("tokenizer.bin", "tokens.i8"):
+        for intact in ("tokenizer.bin", "tokens.i8"):
+            shutil.copy(STARTER / intact, tmp_path)
+        (tmp_path / name).write_bytes((STARTER / name).read_bytes()[:-1])
+        with pytest.raises(InputError, match="damaged"):
+            library.call("text", tmp_path)
+
+
+def test_fuzzed_files_break_no_loader(codebook, tmp_path, small_limits, pytestconfig):
+    seed, work = tmp_path / "seed", tmp_path / "work"
+    with Index.create(seed, codebook) as index:
+        index.add(np.arange(600), draw(600))
+        index.add(np.arange(580, 640), draw(60, seed=1))
+        index.add([3, 700, 701], draw(3, seed=2))
+        index.remove([5, 700])
+    # A tokenizer small enough that damage often falls on what a sentence uses.
+    pairs = np.array([68 << 16 | 69, 72 << 16 | 339, 85 << 16 | 340], "<u4")
+    runs = np.array([0, 32 << 2 | 3, 33 << 2, 48 << 2 | 2, 58 << 2 | 1], "<u4")
+    arrays = pairs, np.array([512, 513, 514], "<u2"), runs, np.array([73, 105, 0, 0], "<u4")
+    header = struct.pack("<8s5I", b"CDTOKENS", 1, 517, 3, 5, 1)
+    body = b"".join(map(aligned, [header, *(array.tobytes() for array in arrays)]))
+    (seed / "tokenizer.bin").write_bytes(body + struct.pack("<I", zlib.crc32(body)))
+    (seed / "tokens.i8").write_bytes(bytes(517 * 4))
+    work.mkdir()
+    command = [*program("c-sanitized", "fuzz.c"), seed, work, pytestconfig.getoption("fuzz_rounds")]
+    opened, refused = map(
+        int, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
+    )
+    assert min(opened, refused) > (opened + refused) / 10

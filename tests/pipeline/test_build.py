@@ -1,0 +1,218 @@
+import os
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from clipdiet import progress
+from clipdiet.data.metrics import recall_both_ways
+from clipdiet.distill import stages
+from clipdiet.distill.recipe import Stage
+from clipdiet.distill.student import Student
+from clipdiet.errors import InputError
+from clipdiet.pipeline import distill as distilling
+from clipdiet.pipeline.build import build
+from clipdiet.pipeline.calibrate import calibrate
+from clipdiet.pipeline.distill import distill
+from clipdiet.pipeline.export import export
+from clipdiet.pipeline.probe import Probe
+from clipdiet.pipeline.run import Run
+from clipdiet.quant.towers import Towers
+from clipdiet.runtime import Model
+
+
+@pytest.fixture(scope="module")
+def built(patterns, quick, tmp_path_factory):
+    """A build from the backbone, and the activation scales just before its INT8 stage."""
+    calibrated, real = [], stages._Stages.int8
+
+    def int8(self):
+        calibrated.append(self.student.to_towers())
+        return real(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stages._Stages, "int8", int8)
+        result = build(
+            patterns, tmp_path_factory.mktemp("built") / "bundle", start=None, recipe=quick
+        )
+    return result, calibrated[0]
+
+
+def test_a_build_from_the_backbone(built):
+    result, calibrated = built
+    assert result.verification.ok and result.formats == ("onnx", "tflite", "coreml")
+    assert [Path(file.path).name for file in result.skipped] == ["broken.jpg"]
+    assert sum(vars(result.photos).values()) == 120
+    losses = Run.open(result.run).result().validation_losses
+    assert (
+        list(losses) == ["text", "head", "tune", "int8"] and min(losses["text"]) < losses["text"][0]
+    )
+    shipped = Towers.load(Path(result.bundle))
+    assert shipped.image.affines != calibrated.image.affines, "the scales are learned"
+    assert not (Path(result.run) / "work").exists()
+
+
+def test_the_figures_are_those_of_the_shipped_files_on_held_out_photos(built):
+    result, _ = built
+    probe, model = Run.open(result.run).probe().only_held_out(), Model.load(result.bundle, "tflite")
+    measured = recall_both_ways(
+        model.encode_pixels(probe.pixels), model.encode_texts(probe.queries), probe.owners
+    )
+    (stated,) = [
+        figures for figures in model.manifest.figures if figures.model.startswith("tflite")
+    ]
+    assert (stated.text_to_image, stated.image_to_text) == measured
+    assert stated.photos == result.photos.held_out == len(probe.pixels)
+
+
+def test_the_bundle_holds_nothing_of_the_user_s(built):
+    for path in Path(built[0].bundle).rglob("*"):
+        content = path.read_bytes() if path.is_file() else b""
+        assert not any(word in content for word in (b"secret-", b"secret pattern", b"pytest")), path
+
+
+class Stopped(Exception):
+    pass
+
+
+@contextmanager
+def stopping(title, steps):
+    """Stop a run once the task `title` has made `steps` steps. Yields the steps made by each task."""
+    made = {}
+
+    @contextmanager
+    def display(description, total):
+        def advance(count):
+            made[description] = made.get(description, 0) + count
+            if description == title and made[description] >= steps:
+                raise Stopped
+
+        yield advance
+
+    with progress.showing(display):
+        yield made
+
+
+def test_a_stopped_run_resumes_to_the_same_student(built, patterns, quick, tmp_path):
+    with stopping("Training in float", 6), pytest.raises(Stopped):
+        distill(patterns, tmp_path / "run", start=None, recipe=quick)
+    with pytest.raises(InputError, match="has not finished"):
+        export(tmp_path / "run", tmp_path / "bundle")
+    moved = shutil.copytree(patterns, tmp_path / "moved")
+    with stopping(None, 0) as made:
+        distill(moved, tmp_path / "run", start=None, recipe=quick)
+    assert not {"Training the text tower", "Training the head", "Teacher: photos"} & set(made)
+    resumed, straight = (
+        Run.open(tmp_path / "run").student().manifest,
+        Model.load(built[0].bundle).manifest,
+    )
+    assert (resumed.image, resumed.text) == (straight.image, straight.text)
+    with stopping(None, 0) as made:
+        distill(moved, tmp_path / "run", start=None, recipe=quick)
+    assert list(made) == ["Checking files"]
+
+
+@pytest.fixture
+def bare(patterns, tmp_path):
+    return shutil.copytree(patterns, tmp_path / "bare", ignore=shutil.ignore_patterns("*.csv"))
+
+
+def test_few_photos_without_captions_change_only_the_image_weights(
+    built, bare, quick, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Probe, "prefers", lambda *arguments: True)
+    seen = set()
+
+    def spy(corpus, *arguments, real=stages.Batches, **options):
+        batches = real(corpus, *arguments, **options)
+        seen.update(p for step in range(batches.steps) for p in batches.training(step).photos)
+        assert not set(batches.validation.photos) & {*corpus.split.train, *corpus.split.held_out}
+        assert seen == set(corpus.split.train)
+        return batches
+
+    monkeypatch.setattr(stages, "Batches", spy)
+    (tmp_path / "queries.txt").write_text("red\n\ngreen squares\nred\n")
+    result = build(
+        bare,
+        tmp_path / "b",
+        start=built[0].bundle,
+        texts=tmp_path / "queries.txt",
+        recipe=quick,
+        formats="onnx",
+    )
+    before, after = (Towers.load(Path(r.bundle)) for r in (built[0], result))
+    assert after.fingerprint("text") == before.fingerprint("text")
+    assert after.fingerprint("image") != before.fingerprint("image")
+    assert after.image.affines == before.image.affines
+    assert Model.load(result.bundle).codebook.files == Model.load(built[0].bundle).codebook.files
+    assert "text tower is kept" in result.notes[0] and "fewer than 1000 photos" in result.notes[1]
+    assert {f.queries for f in result.figures} == {2} and result.figures[0].text_to_image is None
+
+
+def test_enough_photos_get_new_ranges(built, bare, quick, tmp_path, monkeypatch):
+    monkeypatch.setattr(Probe, "prefers", lambda *arguments: True)
+    monkeypatch.setattr(distilling, "ENOUGH_PHOTOS", 100)
+    distill(bare, tmp_path / "run", start=built[0].run, recipe=quick)
+    before, after = (
+        Towers.load(Path(built[0].bundle)),
+        Towers.load(Run.open(tmp_path / "run").student().folder),
+    )
+    assert after.image.affines != before.image.affines
+    assert after.fingerprint("text") == before.fingerprint("text")
+
+
+def test_a_worse_model_is_never_handed_back(built, bare, quick, tmp_path, monkeypatch):
+    def ruin(student: Student, *arguments):
+        with torch.no_grad():
+            student.image.conv(student.image.topology.output.name).direction.neg_()
+        return {}
+
+    monkeypatch.setattr(distilling, "train", ruin)
+    result = build(bare, tmp_path / "b", start=built[0].bundle, recipe=quick, formats="onnx")
+    assert result.kept_start and "kept unchanged" in result.notes[-1]
+    assert Model.load(result.bundle).image_tower == Model.load(built[0].bundle).image_tower
+
+
+def test_a_stage_that_diverges_is_undone(built, bare, quick, tmp_path):
+    wild = Stage(epochs=9, batch_size=32, learning_rate=30.0)
+    result = distill(
+        bare,
+        tmp_path / "run",
+        start=built[0].bundle,
+        recipe=replace(quick, head=wild, int8=wild, patience=2),
+    )
+    assert [len(curve) for curve in result.validation_losses.values()] == [3, 3]
+    trained, _, start = result.figures
+    assert trained.overlap == pytest.approx(start.overlap, abs=0.02)
+
+
+def test_calibrate_keeps_better_ranges_and_drops_worse(built, bare, tmp_path):
+    run = shutil.copytree(built[0].run, tmp_path / "run")
+    before = Run.open(run).student().manifest.image
+    report = calibrate(run, bare, "percentile")
+    assert report.photos + report.compared_on <= built[0].photos.train + 1
+    assert (Run.open(run).student().manifest.image != before) == report.adopted
+    assert not report.adopted or report.error_after < report.error_before
+    assert Run.open(run).result().calibrations[0].method == "percentile"
+    (held := tmp_path / "held").mkdir()
+    for i, pixels in enumerate(Run.open(run).probe().pixels):
+        Image.fromarray(pixels).save(held / f"{i}.png")
+    with pytest.raises(InputError, match="besides those that the run keeps"):
+        calibrate(run, held)
+
+
+def test_bad_input_leaves_nothing_behind(patterns, quick, tmp_path):
+    (same := tmp_path / "same").mkdir()
+    for i in range(20):
+        (same / f"{i}.png").write_bytes((patterns / "0.png").read_bytes() + bytes(i))
+    with pytest.raises(InputError, match="only 1 different scenes"):
+        build(same, tmp_path / "out", start=None, recipe=quick)
+    with pytest.raises(InputError, match="--from none"):
+        build(patterns, tmp_path / "out", recipe=quick)
+    with pytest.raises(InputError, match="inside the bundle"):
+        build(patterns, tmp_path / "out", run=tmp_path / "out/run")
+    assert os.listdir(tmp_path) == ["same"]

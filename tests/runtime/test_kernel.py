@@ -1,0 +1,139 @@
+"""Every kernel gives the NumPy reference's results, to the bit."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from clipdiet.data.metrics import agreement, top_k
+from clipdiet.errors import InputError
+from clipdiet.quant import train_classic_codebook, train_codebook
+from clipdiet.runtime import Index, kernel, segment
+from tests.c_library import BUILDS, COpener
+from tests.vectors import draw
+
+SETTINGS = [
+    dict(k=10),
+    dict(k=1, shortlist=1),
+    dict(k=300, shortlist=300, probe=0.2),
+    dict(k=10, shortlist=64, probe=0.5, threads=3),
+    dict(k=10, allowed=np.arange(0, 9000, 7)),
+]
+
+
+@pytest.fixture(scope="module", params=["8 of 37", "64 of 160", "128 of 128", "classic"])
+def gallery(request, tmp_path_factory):
+    """An index with every kind of part, its queries, and the reference's answers."""
+    if request.param == "classic":
+        codebook = train_classic_codebook(draw(600, 60), 10)
+    else:
+        size, dim = map(int, request.param.split(" of "))
+        codebook = train_codebook(draw(600, dim), draw(300, dim, "text"), size)
+    path, dim = tmp_path_factory.mktemp("gallery") / "index", codebook.dim
+    queries = np.vstack(
+        [draw(10, dim, "text", 3), 1e4 * draw(2, dim), np.eye(1, dim), np.zeros(dim)]
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(segment, "LARGE", 5000)
+        patch.setattr(segment, "_ROWS_A_PARTITION", 150)
+        patch.setenv("CLIPDIET_KERNEL", "numpy")
+        with Index.create(path, codebook) as index:
+            index.add(np.arange(6001), draw(6001, dim, seed=1))
+            index.add(np.arange(5900, 9001), draw(3101, dim, seed=2))
+            index.add(np.arange(0, 9000, 90), draw(1, dim).repeat(100, axis=0))
+            return path, queries, [index.search(queries, **settings) for settings in SETTINGS]
+
+
+@pytest.mark.parametrize("name", [*kernel.kernels()[:-1], *BUILDS])
+def test_results_equal_the_reference(gallery, name, monkeypatch):
+    path, queries, expected = gallery
+    if name not in BUILDS:
+        monkeypatch.setenv("CLIPDIET_KERNEL", name)
+    with (COpener(name) if name in BUILDS else Index).open(path) as index:
+        for settings, (scores, ids) in zip(SETTINGS, expected, strict=True):
+            actual = index.search(queries, **settings)
+            np.testing.assert_array_equal(actual[1], ids)
+            np.testing.assert_array_equal(actual[0], scores)
+
+
+def test_the_c_kernel_was_built():
+    assert "portable" in kernel.kernels()
+
+
+def test_an_unknown_kernel_is_refused(monkeypatch):
+    monkeypatch.setenv("CLIPDIET_KERNEL", "quantum")
+    with pytest.raises(InputError, match="quantum"):
+        kernel.kernel_name()
+
+
+@pytest.fixture(scope="module")
+def large(codebook, tmp_path_factory):
+    """Past the real thresholds for partitions and for threads."""
+    path, rng = tmp_path_factory.mktemp("large") / "index", np.random.default_rng(0)
+    some = codebook.encode(draw(20_000))
+    codes = np.stack([rng.choice(column, segment.LARGE + 5) for column in some.T], axis=1)
+    with Index.create(path, codebook) as index:
+        index.add_codes(np.arange(len(codes)), codes)
+        index.remove(np.arange(0, 900, 3))
+    return path
+
+
+@pytest.mark.parametrize("opener", ["python", *BUILDS], indirect=True)
+def test_threads_change_no_result(large, opener, monkeypatch):
+    queries = draw(2, kind="text")
+    with opener.open(large) as index:
+        results = [index.search(queries, 50, threads=threads) for threads in (1, 2)]
+    monkeypatch.setenv("CLIPDIET_KERNEL", "numpy")
+    expected = Index.open(large).search(queries, 50)
+    for result in results:
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_the_best_partitions_hold_far_more_than_their_share(large):
+    with Index.open(large) as index:
+        queries = draw(50, kind="text")
+        assert agreement(index.search(queries, probe=0.1)[1], index.search(queries)[1]).mean() > 0.8
+
+
+def test_a_search_lets_other_threads_run(large, monkeypatch):
+    ticks, stop, index = [], threading.Event(), Index.open(large)
+    real, during = kernel._native.search, []
+
+    def tick():
+        while not stop.is_set():
+            ticks.append(time.sleep(0.001))
+
+    def watched(*arguments):
+        before = len(ticks)
+        real(*arguments)
+        during.append(len(ticks) - before)
+
+    monkeypatch.setattr(kernel._native, "search", watched)
+    threading.Thread(target=tick).start()
+    try:
+        index.search(draw(1000, kind="text"), threads=1)
+    finally:
+        stop.set()
+    assert during[0] > 5  # While C holds the GIL there can be one tick before and one after.
+
+
+def test_the_shortlist_loses_next_to_nothing(tmp_path):
+    codebook, queries = (
+        train_codebook(draw(3000, 128), draw(900, 128, "text")),
+        draw(60, 128, "text", 1),
+    )
+    codes = codebook.encode(draw(30_000, 128, seed=1))
+    with Index.create(tmp_path / "index", codebook) as index:
+        index.add_codes(np.arange(len(codes)), codes)
+        found = index.search(queries)[1]
+    assert agreement(found, top_k(queries, codebook.decode(codes), 10)).mean() > 0.99
+
+
+def test_a_gallery_that_misleads_the_sample_is_still_searched_in_full(codebook, tmp_path):
+    """The scan guesses a floor from every 16th block. Here the only good rows are in the first."""
+    query, vectors = draw(1, kind="text"), draw(8000)
+    vectors = vectors[np.argsort(-(vectors @ query[0]))]
+    with Index.create(tmp_path / "index", codebook) as index:
+        index.add(np.arange(8000), vectors)
+        assert (index.search(query, 100, shortlist=100)[1] >= 0).all()

@@ -1,0 +1,123 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import open_clip
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from clipdiet.errors import InputError, UnreadablePhoto
+from clipdiet.runtime import Model
+from clipdiet.runtime.manifest import STARTER
+from tests.sentences import AWKWARD, REPAIRED
+
+PAIRS = {
+    "a cat": "chelsea.png",
+    "a cup of coffee": "coffee.png",
+    "a motorcycle": "motorcycle_left.png",
+    "a brick wall": "brick.png",
+    "a page of text": "page.png",
+}
+
+
+def test_token_ids_equal_open_clip_s(starter):
+    texts = AWKWARD + REPAIRED
+    ids, lengths = starter.tokenizer(texts)
+    np.testing.assert_array_equal(ids, open_clip.tokenize(texts))
+    assert lengths[:3].tolist() == [2, 2, 3] and lengths.max() == 77
+
+
+@given(st.text(st.characters(max_codepoint=0x2FFF), max_size=60))
+def test_token_ids_equal_open_clip_s_on_any_text(starter, text):
+    np.testing.assert_array_equal(starter.tokenizer([text])[0], open_clip.tokenize([text]))
+
+
+def test_the_starter_keeps_to_its_budget(starter):
+    assert sum(path.stat().st_size for path in STARTER.rglob("*") if path.is_file()) <= 16_000_000
+    assert starter.manifest.parameters <= 5_000_000
+
+
+def test_the_starter_matches_sentences_to_photos(starter, sample_photos):
+    images = starter.encode_images([sample_photos / name for name in PAIRS.values()])
+    texts = starter.encode_texts(list(PAIRS))
+    assert images.dtype == texts.dtype == np.float32 and images.shape == texts.shape == (5, 512)
+    np.testing.assert_allclose(np.linalg.norm([images, texts], axis=2), 1, atol=1e-5)
+    assert (texts @ images.T).argmax(1).tolist() == list(range(5))
+
+
+def test_the_starter_lives_in_the_teacher_s_space(starter, teacher, sample_photos):
+    paths = [sample_photos / name for name in PAIRS.values()]
+    for texts, images in ((starter, teacher), (teacher, starter)):
+        scores = texts.encode_texts(list(PAIRS)) @ images.encode_images(paths).T
+        assert scores.argmax(1).tolist() == list(range(5))
+
+
+@pytest.mark.parametrize("backend", ["onnx", "tflite"])
+def test_each_back_end_gives_the_golden_vectors_from_many_threads(backend):
+    model, golden = (
+        Model.load("starter", backend),
+        json.loads((STARTER / "golden/expected.json").read_text()),
+    )
+    jobs = [
+        (
+            model.encode_images,
+            STARTER / "golden/picture.png",
+            golden["picture"],
+            model.manifest.image,
+        )
+    ]
+    jobs += [(model.encode_texts, s["text"], s, model.manifest.text) for s in golden["sentences"]]
+
+    def cosine(job):
+        encode, item, expected, tower = job
+        wanted = np.array(expected["embedding"]) - tower.output.zero_point
+        return encode([item])[0] @ wanted / np.linalg.norm(wanted)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert min(pool.map(cosine, jobs * 4)) > 0.9999
+
+
+def test_inputs_of_every_kind(starter, sample_photos):
+    path = sample_photos / "coffee.png"
+    vectors = starter.encode_images([path, str(path), Image.open(path)])
+    assert (vectors == starter.encode_images(path)).all()
+    assert starter.encode_texts("a cat").shape == (1, 512)
+    assert starter.encode_texts([]).shape == starter.encode_images([]).shape == (0, 512)
+    with pytest.raises(UnreadablePhoto, match=r"nowhere\.jpg"):
+        starter.encode_images([path, "nowhere.jpg"])
+    with pytest.raises(InputError, match="must be a string"):
+        starter.encode_texts([None])
+
+
+@pytest.mark.parametrize(
+    "name", ["image.onnx", "text.onnx", "tokens.i8", "tokenizer.json", "codebook.u8"]
+)
+def test_a_damaged_file_is_named(bundle, name):
+    (bundle / name).write_bytes((bundle / name).read_bytes()[:-1] + b"\xfe")
+    with pytest.raises(InputError, match=f"{name} fails its checksum"):
+        Model.load(bundle)
+    (bundle / name).unlink()
+    with pytest.raises(InputError, match=f"{name} is missing"):
+        Model.load(bundle)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 2}, "Upgrade clipdiet"),
+        ({"format": "web-app"}, "not a clipdiet bundle"),
+        ({"dim": "many"}, "dim"),
+        ({"dim": 256}, "shapes"),
+        ({"image_size": 100}, "shapes"),
+        ({"files": {"../secret": ""}}, "outside the bundle"),
+        ({"files": {"/etc/passwd": ""}}, "outside the bundle"),
+        ({"files": {"a\\..\\..\\b": ""}}, "outside the bundle"),
+    ],
+)
+def test_a_wrong_manifest_is_refused(bundle, change, cause):
+    manifest = bundle / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(InputError, match=cause):
+        Model.load(bundle)

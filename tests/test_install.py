@@ -1,0 +1,78 @@
+"""The package as users get it: installed into a new environment, with no torch."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def call(*command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+
+def succeed(*command, **options):
+    done = call(*command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository of the working tree, without what has been built in it."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("clipdiet", "native"):
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__")
+        )
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        succeed("git", *arguments, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    succeed(sys.executable, "-m", "venv", folder)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("route", ["wheel", "git", "no compiler"])
+def test_index_and_search_work_straight_away(source, scripts, sample_photos, tmp_path, route):
+    target, environment = f"git+{source.as_uri()}", os.environ.copy()
+    environment.pop("PYTHONPATH", None)
+    if route == "wheel":  # By way of the source distribution, so that it is tested too.
+        succeed(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+        (target,) = tmp_path.glob("*.whl")
+    elif route == "no compiler":
+        environment["CC"] = "false"
+    outside = dict(cwd=tmp_path, env=environment)
+    succeed(scripts / "pip", "uninstall", "--yes", "clipdiet", **outside)
+    succeed(scripts / "pip", "install", "--no-cache-dir", "--no-compile", target, **outside)
+    assert all(
+        call(scripts / "python", "-c", f"import {name}").returncode for name in ("torch", "faiss")
+    )
+
+    succeed(scripts / "clipdiet", "index", sample_photos, "-o", "gallery", **outside)
+    found = json.loads(
+        succeed(scripts / "clipdiet", "search", "gallery", "a cat", "--json", **outside)
+    )
+    assert Path(found["hits"][0]["path"]).name == "chelsea.png"
+    assert (found["kernel"] == "numpy") == (route == "no compiler")
+    if route == "wheel":
+        for command, extra in [
+            ("build . -o b", "build"),
+            ("search gallery cat --backend tflite", "tflite"),
+        ]:
+            refused = call(scripts / "clipdiet", *command.split(), **outside)
+            assert refused.returncode == 2 and f".[{extra}]" in refused.stderr
+        train = "import numpy, clipdiet.quant as q; q.train_codebook(numpy.random.rand(300, 32), code_bytes=8)"
+        succeed(scripts / "python", "-c", train, **outside)
