@@ -124,12 +124,22 @@ def locked(lock_file: Path, subject: Path, patience: float = 0) -> Iterator[None
         yield
 
 
+def check_replaceable(target: Path) -> None:
+    """Raise if `target` is a folder that cannot be swapped for another."""
+    if os.path.ismount(target.resolve()) or target.resolve() == Path.cwd():
+        raise InputError(
+            f"{target}: a mount point or the current folder cannot be the output. "
+            "Name a folder inside it."
+        )
+
+
 @contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `target` when the block ends well.
 
     The caller has checked that `target` may be replaced.
     """
+    check_replaceable(target)
     target = target.resolve()
     work = target.with_name(f".{target.name}.clipdiet-partial")
     fresh, old = work / "new", work / "old"
@@ -146,6 +156,8 @@ def replacing_folder(target: Path) -> Iterator[Path]:
         settle()
         try:
             fresh.mkdir()
+            if target.exists():  # A private folder stays private.
+                shutil.copymode(target, fresh)
             yield fresh
             for path in [*fresh.rglob("*"), fresh]:
                 sync(path)

@@ -74,5 +74,5 @@ def test_index_and_search_work_straight_away(source, scripts, sample_photos, tmp
         ]:
             refused = call(scripts / "clipdiet", *command.split(), **outside)
             assert refused.returncode == 2 and f".[{extra}]" in refused.stderr
-        train = "import numpy, clipdiet.quant as q; q.train_codebook(numpy.random.rand(300, 32), code_bytes=8)"
+        train = "import numpy as n, clipdiet.quant as q; q.train_codebook(n.random.rand(300, 48))"
         succeed(scripts / "python", "-c", train, **outside)

@@ -35,3 +35,16 @@ def test_a_kill_between_the_two_renames_is_undone(tmp_path):
     with pytest.raises(ZeroDivisionError), replacing_folder(tmp_path / "target"):
         raise ZeroDivisionError
     assert os.listdir(tmp_path / "target") == ["good"]
+
+
+def test_a_private_folder_stays_private(tmp_path):
+    (tmp_path / "target").mkdir(0o700)
+    with replacing_folder(tmp_path / "target"):
+        pass
+    assert (tmp_path / "target").stat().st_mode & 0o777 == 0o700
+
+
+def test_the_current_folder_is_not_swapped_away(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="Name a folder inside"), replacing_folder(tmp_path):
+        pass

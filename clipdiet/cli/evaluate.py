@@ -21,9 +21,7 @@ def command(
         return print_json(result)
     tables.skipped(result.skipped)
     if result.top1 is not None:
-        say(
-            f"Zero-shot top-1 on {result.photos} photos in {result.classes} classes: {result.top1:.1f}"
-        )
+        say(f"Zero-shot top-1, {result.photos} photos, {result.classes} classes: {result.top1:.1f}")
     else:
         say(f"R@1 / R@5 / R@10 on {result.photos} photos and {result.captions} captions:")
         ways = {"text to image": result.text_to_image, "image to text": result.image_to_text}

@@ -1,5 +1,6 @@
 """Split photos by groups of near-duplicates, so that no burst lies on both sides of a split."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ MOST_HELD_OUT = 500
 
 _THUMBNAIL = 16
 _SAME_LAYOUT = 0.95
-_SAME_CONTENT = 0.8
+_SAME_CONTENT = 0.88
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ def split(groups: NDArray[np.int32], digests: Sequence[bytes]) -> Split:
     sides = [(side, min(most, SHARE * len(digests))) for side, most in quotas]
     eligible = sum(len(group) <= largest for group in members.values())
     taken = [0, 0]
-    for group in members.values():
+    # Hashed again, since a group's least digest is the smaller the larger the group is.
+    for group in sorted(members.values(), key=lambda g: hashlib.sha256(digests[g[0]]).digest()):
         for number, (side, quota) in enumerate(sides):
             if len(group) <= largest and len(side) < quota and taken[number] < eligible // 3:
                 side.extend(group)

@@ -1,5 +1,7 @@
 """The `tiny` student as ordinary torch modules, and its lowering to networks."""
 
+from typing import Any
+
 import numpy as np
 import timm
 import torch
@@ -20,7 +22,7 @@ TOKEN_WIDTH = 48
 class ImageTower(nn.Module):
     """A backbone's pooled features, and one linear layer into the teacher's space."""
 
-    def __init__(self, backbone: nn.Module, dim: int) -> None:
+    def __init__(self, backbone: Any, dim: int) -> None:
         super().__init__()
         self.backbone = backbone
         self.head = nn.Conv2d(backbone.num_features, dim, 1)
@@ -71,7 +73,7 @@ def image_network(backbone: str, size: int, dim: int, pretrained: bool = True) -
     try:
         network = lower(ImageTower(model, dim), (Input("pixels", (size, size, 3)),))
     except Exception as error:  # Tracing fails in many ways on a model that is no plain CNN.
-        reason = error if isinstance(error, Unsupported) else f"it is not a CNN for {size} pixels"
+        reason = str(error) if isinstance(error, Unsupported) else f"not a CNN for {size} pixels"
         raise InputError(
             f"backbone {backbone} is not supported: {reason}. Use a CNN with ReLU or ReLU6, "
             f"such as {BACKBONE}, mobilenetv2_100 or efficientnet_lite0."
@@ -94,7 +96,6 @@ def _fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[f
 def text_network(typical: np.ndarray) -> Network:
     """An untrained text network whose output starts near the embedding `typical`."""
     encoder = TextEncoder(len(typical))
-    with torch.no_grad():
-        encoder.head.bias.copy_(torch.tensor(typical) * len(typical) ** 0.5)
+    encoder.head.bias = nn.Parameter(torch.tensor(typical) * len(typical) ** 0.5)
     tokens, mask = (1, CONTEXT_LENGTH, TOKEN_WIDTH), (1, CONTEXT_LENGTH, 1)
     return lower(encoder, (Input("tokens", tokens), Input("mask", mask)))

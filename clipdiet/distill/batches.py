@@ -63,7 +63,7 @@ class Batches:
         return self._around(np.array(self.corpus.split.validation), texts, rng)
 
     def _around(self, photos: Positions, others: Positions, rng: np.random.Generator) -> Batch:
-        """A caption for each photo that has one, a text that the teacher finds apt, and `others`."""
+        """A caption for each photo that has one, a text the teacher finds apt, and `others`."""
         captions, apt = self.corpus.captions, self.corpus.apt_texts
         captioned = [photo for photo in photos if len(captions[photo])]
         bare = [photo for photo in photos if not len(captions[photo])]

@@ -71,7 +71,7 @@ def decode(samples: Sequence[Sample], digests: Sequence[bytes], size: int, file:
 
 
 def build_corpus(photos: Decoded, sentences: Sequence[str], teacher: Teacher) -> Corpus:
-    """`sentences` are texts of no photo. Those that repeat a caption kept for measuring are dropped."""
+    """`sentences` belong to no photo. Any that repeats a caption kept for measuring is dropped."""
     photo_targets = teacher.cached_photos([s.path for s in photos.samples], photos.digests)
     dealt = split(near_duplicate_groups(photo_targets, photos.layouts), photos.digests)
 

@@ -13,7 +13,7 @@ def match_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def ranking_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Rank photos for a text, and texts for a photo, as the teacher does. Logits [texts, photos]."""
+    """Rank photos for a text, and texts for a photo, like the teacher. Logits [texts, photos]."""
     both_ways = [
         F.kl_div(s.log_softmax(1), t.log_softmax(1), reduction="batchmean", log_target=True)
         for s, t in ((student, teacher), (student.T, teacher.T))

@@ -34,7 +34,7 @@ class Losses:
 
 @dataclass(frozen=True, config=_STRICT)
 class Recipe:
-    """`teacher`, `backbone` and `image_size` default to those of the model that a run starts from."""
+    """`teacher`, `backbone` and `image_size` default to those of the starting model."""
 
     teacher: str | None = None
     backbone: str | None = None
@@ -53,7 +53,7 @@ class Recipe:
 
 
 def load_recipe(path: StrPath | None = None, **overrides: Any) -> Recipe:
-    """The default recipe, changed by the file at `path` and then by `overrides` that are not None."""
+    """The default recipe, changed by the file at `path` and then by `overrides` other than None."""
     fields = asdict(Recipe())
     try:
         changes = tomllib.loads(read_text(Path(path))) if path else {}

@@ -62,7 +62,7 @@ def train(
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, which costs a third of the time."""
+    """Stop glibc from returning each large tensor to the kernel, at a third of the run time."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):

@@ -1,14 +1,17 @@
 """The student's first token table, cut down from the teacher's."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from clipdiet.data.folders import spread
 from clipdiet.distill import vocabulary
 from clipdiet.distill.corpus import Corpus
 from clipdiet.distill.teacher import Teacher
 
 _FEWEST_WORDS = 2000
+_MOST_SAMPLES = 10_000
 
 
 def initial_table(teacher: Teacher, corpus: Corpus, width: int) -> Tensor:
@@ -16,22 +19,43 @@ def initial_table(teacher: Teacher, corpus: Corpus, width: int) -> Tensor:
 
     The teacher's rows spread their variance over all their dimensions, so their own principal
     components keep little. What the teacher makes of a word is far more compact. Where the corpus
-    has that, a row becomes its principal components, and other rows a linear prediction of them.
+    has that, it is the word's row, and other rows are a linear prediction of it from the teacher's.
     """
     rows = F.normalize(_teacher_rows(teacher))
     rows -= rows.mean(0)
+    weights = torch.ones(len(rows))
     position = {corpus.texts[i]: i for i in corpus.training_texts}
     known = {token: position[w] for w, token in vocabulary.whole_words().items() if w in position}
     if len(known) >= _FEWEST_WORDS:
-        tokens, meanings = list(known), torch.from_numpy(corpus.text_targets[list(known.values())])
-        meanings -= meanings.mean(0)
-        x = rows[tokens]
+        tokens, x = list(known), rows[list(known)]
+        meanings, visual = _visual_meanings(corpus, list(known.values()))
         rows = rows @ torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T @ meanings)
         rows[tokens] = meanings
-    variances, axes = torch.linalg.eigh(rows.T @ rows)
+        weights = torch.zeros(len(rows)).index_copy(0, torch.tensor(tokens), visual / visual.mean())
+    variances, axes = torch.linalg.eigh((rows.T * weights) @ rows)
     # Half whitened, so that the few largest components do not take all of the 8-bit range.
-    table = rows @ (axes / variances.clamp(min=1e-6) ** 0.25)[:, -width:]
-    return F.pad(table / table.std(), (0, width - table.shape[1])).clamp(-5, 5)
+    table = rows @ (axes / variances.clamp(min=1e-9) ** 0.25)[:, -width:]
+    return F.pad(table / table.std(), (0, width - table.shape[1])).clamp(-6, 6)
+
+
+def _visual_meanings(corpus: Corpus, words: list[int]) -> tuple[Tensor, Tensor]:
+    """The words' embeddings, stretched where photos and captions differ, and a weight for each.
+
+    Most of the vocabulary is names and abstractions, which differ along directions that no photo
+    has. Left alone, those would fill the table. A word weighs more the better some photo shows it.
+    """
+    photos = torch.from_numpy(corpus.photo_targets[corpus.split.train[:_MOST_SAMPLES]])
+    phrases = spread(np.setdiff1d(corpus.training_texts, words).tolist(), _MOST_SAMPLES)
+    spreads = [torch.cov(x.T) for x in (photos, torch.from_numpy(corpus.text_targets[phrases]))]
+    variances, axes = torch.linalg.eigh(
+        spreads[0] / spreads[0].trace() + 0.3 * spreads[1] / spreads[1].trace()
+    )
+    meanings = torch.from_numpy(corpus.text_targets[words])
+    meanings -= meanings.mean(0)
+    shown = torch.cat(
+        [(part @ (photos - photos.mean(0)).T).amax(1) for part in meanings.split(1024)]
+    )
+    return meanings @ (axes * variances.clamp(min=1e-6) ** 0.25), shown**4 + 1e-12
 
 
 def _teacher_rows(teacher: Teacher) -> Tensor:

@@ -24,6 +24,7 @@ from clipdiet.storage import replacing
 # The learning rate of each kind of parameter, against the stage's. A weight's scale moves every
 # weight of its channel across the grid at once, whereas an activation's has far to go.
 _RATES = {"direction": 1, "weight": 1, "table": 1, "bias": 0.2, "log_scale": 0.2, "log_scales": 5}
+_DIVERGED = 1e30  # JSON has no NaN.
 
 
 class Distiller(L.LightningModule):
@@ -54,7 +55,7 @@ class Distiller(L.LightningModule):
         return self.loss(self.batches.training(self.global_step))
 
     def validation_step(self, _: int) -> None:
-        loss = float(self.loss(self.batches.validation))
+        loss = float(self.loss(self.batches.validation).nan_to_num(_DIVERGED, _DIVERGED))
         if not self.history or loss < min(self.history):
             self.best = {name: value.detach().clone() for name, value in self.named_parameters()}
         self.history.append(loss)

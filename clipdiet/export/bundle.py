@@ -29,7 +29,7 @@ from clipdiet.runtime.manifest import (
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import PREPROCESSING
 from clipdiet.runtime.tokens import Tokenizer
-from clipdiet.storage import digest, is_vacant, refuse_strays, write_record
+from clipdiet.storage import check_replaceable, digest, is_vacant, refuse_strays, write_record
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,7 @@ class Contents:
 
 def check_target(folder: Path) -> None:
     """Raise unless `folder` is free, or holds a bundle and nothing else."""
+    check_replaceable(folder)
     if is_vacant(folder):
         return
     try:

@@ -1,4 +1,4 @@
-"""`tokenizer.bin`: the tokenizer as sorted tables, so that the C library needs no JSON or Unicode."""
+"""`tokenizer.bin`: the tokenizer as sorted tables, so that C needs no JSON or Unicode library."""
 
 import json
 import struct

@@ -99,7 +99,8 @@ def verify(
 def _check_file(
     bundle: Bundle, file: str, kind: Format, graph: Graph, feeds: list[Feed], expected: Vectors
 ) -> tuple[float | None, list[str]]:
-    reader, faults = file_format(kind), []
+    reader = file_format(kind)
+    faults: list[str] = []
     try:
         faults += differences(reader.read(bundle.folder / file), graph)
         actual = embedder(kind, bundle.folder / file, graph)(feeds)

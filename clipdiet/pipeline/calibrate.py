@@ -82,7 +82,7 @@ def calibrate(
 def _deal(
     photos: list[Pixels], model: Model, probe: Probe, embedded: Vectors
 ) -> tuple[Pixels, Pixels]:
-    """Photos to take ranges from and photos to compare on, with no scene in both or in the probe."""
+    """Photos for ranges and photos to compare on, with no scene in both or in the probe."""
     vectors = np.vstack([embedded, *(model.encode_pixels(pixels[None]) for pixels in photos)])
     layouts = np.stack([layout(pixels) for pixels in (*probe.pixels, *photos)])
     reserved, groups = np.split(near_duplicate_groups(vectors, layouts), [len(embedded)])

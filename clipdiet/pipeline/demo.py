@@ -37,7 +37,7 @@ class Demo:
 def demo(
     data: StrPath | None = None, output: StrPath = "clipdiet-demo", queries: Sequence[str] = ()
 ) -> Demo:
-    """Adapt the starter, export and verify it, index the photos and search them, all in `output`."""
+    """Adapt the starter, export and verify it, then index and search the photos, in `output`."""
     folder = Path(output)
     if not is_vacant(folder) and not (folder / _MARKER).exists():
         raise InputError(f"{folder}: already holds something else, and will not be used")

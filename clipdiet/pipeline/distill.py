@@ -58,7 +58,8 @@ def distill(
     with Run.writing(Path(output)) as run:
         if not (run.finished and run.result().key == key):
             work = run.work(key)
-            run.commit(*_distill(job, key, work))
+            with torch.random.fork_rng(devices=[]):  # The caller's random numbers stay its own.
+                run.commit(*_distill(job, key, work))
             shutil.rmtree(work)
         return run.result()
 
@@ -141,7 +142,7 @@ def _new_student(job: Job, teacher: Teacher, corpus: Corpus) -> Student:
 
 
 def _probe(corpus: Corpus, sentences: Sequence[str]) -> Probe:
-    """Its queries are captions, or else the user's sentences, or else prompts that suit the photos."""
+    """Its queries are captions, else the user's sentences, else prompts that suit the photos."""
     photos, held_out = corpus.split.held_out + corpus.split.validation, len(corpus.split.held_out)
     captioned = 2 * sum(bool(corpus.captions[photo]) for photo in photos[:held_out]) >= held_out
     position = {text: i for i, text in enumerate(corpus.texts)}

@@ -30,6 +30,7 @@ from clipdiet.storage import StrPath, is_vacant, locked, write_record
 
 MODEL_FOLDER = "model"
 
+_KEPT = "not found, but kept: its folder is empty or unreadable, as an unmounted drive's would be"
 _BATCH = 256
 _TRAINING_PHOTOS = 4000
 _KEPT_FILES = (TOKENIZER_FILE, TOKEN_TABLE_FILE, CENTROIDS_FILE, TRANSFORMS_FILE, "tokenizer.bin")
@@ -161,7 +162,9 @@ def _refresh(
     listed, prefix = set(map(str, listing.photos)), os.path.join(root, "")
     absent = [path for path in known if path.startswith(prefix) and path not in listed]
     names_in = cache(lambda folder: set(os.listdir(folder)))
-    gone = [known[path][0] for path in absent if _is_deleted(Path(path), names_in)]
+    deleted = {path: _is_deleted(Path(path), names_in) for path in absent}
+    gone = [known[path][0] for path in absent if deleted[path]]
+    skipped += [Skipped(path, _KEPT) for path in absent if not deleted[path]]
     catalogue.stamp((key, Stamp(-1, -1)) for key in gone)
     codes.remove(np.array(gone, np.int64))
     catalogue.remove(gone)

@@ -88,7 +88,7 @@ class Probe:
         count = len(self.pixels)
         if self.captioned:
             found = ranks(embedded.queries, embedded.photos, self.owners, np.arange(count))
-            return np.bincount(self.owners, 1 / (1 + found), count)
+            return np.bincount(self.owners, 1 / (1 + found), count).astype(np.float64)
         truth, agreed = self._agreement(embedded)
         return np.bincount(truth[agreed], minlength=count).astype(np.float64)
 

@@ -5,7 +5,7 @@ import timm
 from clipdiet.pipeline.job import Job
 from clipdiet.runtime.manifest import Ingredient, Origin
 
-_OPENAI_TERMS = "MIT. OpenAI's model card describes a research model, not assessed for deployment."
+_OPENAI_TERMS = "MIT. OpenAI's model card puts any deployed use out of its scope."
 _UNKNOWN_TERMS = "See its publisher's model card."
 _USERS_TERMS = "Those of whoever supplied them."
 

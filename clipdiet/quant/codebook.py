@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from clipdiet import progress
 from clipdiet.errors import InputError
+from clipdiet.quant.gains import fit_gains
 from clipdiet.runtime import kmeans as numpy_kmeans
 from clipdiet.runtime.codebook import MAX_CODE_BYTES, MAX_DIM, Codebook, Layer, Matrix, as_vectors
 from clipdiet.runtime.encoder import Vectors, unit
@@ -33,12 +34,14 @@ def train_codebook(
     code_bytes: int = 64,
     *,
     self_share: float = SELF_SHARE,
+    distill: bool = True,
     seed: int = 0,
 ) -> Codebook:
     """A layered codebook for a gallery like `vectors` [n, dim], searched with `queries` [m, dim].
 
     `self_share` is the share of queries that are like the gallery itself, such as searches by
-    example among photos. With no `queries`, all are.
+    example among photos. With no `queries`, all are. `distill` fits the decoded axes' gains to
+    the exact ranking.
     """
     check_code_bytes(code_bytes)
     if not 0 <= self_share <= 1:
@@ -60,7 +63,7 @@ def train_codebook(
     values, axes = np.linalg.eigh(moment)
     root, inverse_root = ((axes * values**power) @ axes.T for power in (0.5, -0.5))
     covariance = _moment(gallery - mean)
-    variances, rotation = np.linalg.eigh(root @ covariance @ root)
+    rotation = np.linalg.eigh(root @ covariance @ root)[1]
     encoder, decoder = rotation.T @ root, rotation.T @ inverse_root
 
     rest = _fill_out(gallery - mean, covariance, rng) @ encoder.T.astype(np.float32)
@@ -78,7 +81,16 @@ def train_codebook(
         for x in layers
     )
     rows = np.vstack([decoder[used], mean])
-    return Codebook(Matrix.round(encoder[used]), Matrix.round(rows), scan, fine)
+    codebook = Codebook(Matrix.round(encoder[used]), Matrix.round(rows), scan, fine)
+    if not distill or len(asked) < MIN_VECTORS:  # The gains would learn a few queries by heart.
+        return codebook
+    alike = gallery[rng.integers(len(gallery), size=10_000)]
+    mixed = np.where(
+        rng.random((len(alike), 1)) < self_share,
+        alike,
+        asked[rng.integers(len(asked), size=len(alike))],
+    )
+    return fit_gains(codebook, gallery, mixed, rng)
 
 
 def train_classic_codebook(vectors: ArrayLike, subspaces: int = 64, *, seed: int = 0) -> Codebook:
@@ -185,6 +197,8 @@ def _kmeans(points: Vectors, count: int, seed: int) -> Vectors:
     import faiss
 
     limits = {"min_points_per_centroid": 1, "max_points_per_centroid": 1024}
-    trainer = faiss.Kmeans(points.shape[1], count, niter=_ITERATIONS, seed=seed, **limits)
-    trainer.train(points)
-    return trainer.centroids
+    # faiss is many times slower below 8 dimensions, and zeros change no distance.
+    padded = np.pad(points, ((0, 0), (0, max(0, 8 - points.shape[1]))))
+    trainer = faiss.Kmeans(padded.shape[1], count, niter=_ITERATIONS, seed=seed, **limits)
+    trainer.train(padded)
+    return np.asarray(trainer.centroids)[:, : points.shape[1]]

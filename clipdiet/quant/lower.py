@@ -30,7 +30,9 @@ def lower(module: nn.Module, inputs: tuple[Input, ...]) -> Network:
     constants = {
         spec.arg.name: stored[spec.target] for spec in signature.input_specs if spec.target
     }
-    names = dict(zip(signature.user_inputs, (port.name for port in inputs), strict=True))
+    names: dict[Any, str] = dict(
+        zip(signature.user_inputs, (port.name for port in inputs), strict=True)
+    )
     lowering = _Lowering(constants, names)
     for call in calls:
         arguments = call.normalized_arguments(

@@ -15,7 +15,7 @@ Steps = NDArray[np.float64]
 
 def simulate(graph: Graph, feed: Mapping[str, NDArray[np.integer]]) -> NDArray[np.uint8]:
     """The embedding, uint8 [1, dim], for inputs as the exported files take them."""
-    values = {}
+    values: dict[str, Steps] = {}
     for port in graph.topology.inputs:
         given = feed[port.name]
         zero_point = graph.affines[port.name].zero_point - (128 if given.dtype == np.int8 else 0)

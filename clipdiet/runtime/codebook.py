@@ -132,13 +132,16 @@ class Codebook:
 
     def decode(self, codes: ArrayLike) -> Vectors:
         """uint8 [n, code_bytes] to float32 [n, dim], whose dot products are a search's scores."""
-        checked = self.as_codes(codes)
-        coordinates = np.zeros((len(checked), len(self.decoder.values)), np.float32)
-        coordinates[:, -1] = 1
-        coarse = unpack_nibbles(checked[:, : self.scan_bytes])
-        coordinates[:, self.scan.axes] = self.scan.look_up(coarse)
-        coordinates[:, self.fine.axes] += self.fine.look_up(checked[:, self.scan_bytes :])
-        return coordinates @ self.decoder.real
+        return (
+            self.coordinates(self.as_codes(codes)) @ self.decoder.real[:-1] + self.decoder.real[-1]
+        )
+
+    def coordinates(self, codes: Codes) -> Vectors:
+        """[n, code_bytes] to the sum of the chosen centroids, [n, axes]."""
+        summed = np.zeros((len(codes), len(self.encoder.values)), np.float32)
+        summed[:, self.scan.axes] = self.scan.look_up(unpack_nibbles(codes[:, : self.scan_bytes]))
+        summed[:, self.fine.axes] += self.fine.look_up(codes[:, self.scan_bytes :])
+        return summed
 
     def as_codes(self, codes: ArrayLike) -> Codes:
         array = np.asarray(codes)
@@ -216,7 +219,7 @@ def _parse(centroids: bytes, transforms: bytes) -> Codebook:
 class Sections:
     """Reads successive arrays, each at a multiple of 64 bytes, without copying."""
 
-    def __init__(self, buffer: bytes | NDArray[np.uint8], offset: int, name: str) -> None:
+    def __init__(self, buffer: bytes | memoryview, offset: int, name: str) -> None:
         self.buffer, self.offset, self.name = buffer, offset, name
 
     def __call__(self, dtype: str, *shape: int) -> NDArray:
@@ -234,7 +237,7 @@ def aligned(content: bytes) -> bytes:
 
 def pack_nibbles(chosen: Codes) -> Codes:
     """Subspace 2j goes into the low half of byte j, and 2j + 1 into the high half."""
-    return chosen[:, 0::2] | (chosen[:, 1::2] << 4)
+    return chosen[:, 0::2] | (chosen[:, 1::2] << np.uint8(4))
 
 
 def unpack_nibbles(packed: Codes) -> Codes:

@@ -38,7 +38,8 @@ def checkpoint(
     """As `change`, but by writing a segment and an empty journal. `purge` drops all dead rows."""
     codebook, generation = snapshot.codebook, snapshot.journal.generation + 1
     *parts, tail = (part.without(part.find(ids)[1]) for part in snapshot.parts)
-    merged, kept = [tail], []
+    merged = [tail]
+    kept: list[tuple[Listed, Part]] = []
     size = len(tail) + (0 if codes is None else len(ids))
     for listed, part in reversed(list(zip(snapshot.stored, parts, strict=True))):
         if _merges(part, size, purge, bool(codebook.scan_bytes)):

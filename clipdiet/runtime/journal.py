@@ -31,7 +31,7 @@ _LISTED = struct.Struct("<QQ")
 
 
 def entry_type(code_bytes: int) -> np.dtype:
-    """An entry drops the old item with its id, at `segment` and `row`, and adds one if `present`."""
+    """An entry drops its id's old item, at `segment` and `row`, and adds one if `present`."""
     fields = [("id", "<i8"), ("segment", "<u4"), ("row", "<u4"), ("present", "u1")]
     return np.dtype([*fields, ("code", "u1", (code_bytes,))])
 

@@ -21,7 +21,7 @@ STARTER = Path(__file__).parents[1] / "starter"
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output of the ONNX and TFLite files. Its real value is (q - zero_point) * scale."""
+    """An input or output of the ONNX and TFLite files. Real is (q - zero_point) * scale."""
 
     name: str
     dtype: Literal["uint8", "int8"]

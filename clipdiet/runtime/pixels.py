@@ -75,7 +75,9 @@ def _reason(error: Exception) -> str:
 
 def _resize(image: Image.Image, size: int) -> Pixels:
     upright = _to_rgb(ImageOps.exif_transpose(image))
-    return np.asarray(upright.resize((size, size), Image.Resampling.BICUBIC))
+    # Across and then down. Left to itself, Pillow picks the order by shape and by version.
+    narrow = upright.resize((size, upright.height), Image.Resampling.BICUBIC)
+    return np.asarray(narrow.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

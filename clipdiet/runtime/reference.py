@@ -6,6 +6,7 @@ After the query is rounded, all is integer arithmetic, so no order of summation 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -95,7 +96,7 @@ def _ranges(parts: Sequence["Part"], weights: Integers, probes: int) -> list[tup
     for slot, part in enumerate(parts):
         segment, starts = part.segment, part.segment.starts.tolist()
         if segment.partitions:
-            cells += [(slot, *bounds) for bounds in zip(starts, starts[1:], strict=False)]
+            cells += [(slot, *bounds) for bounds in pairwise(starts)]
             scores.append(weights @ (segment.centroids.astype(np.int64) - 128))
         else:
             whole.append((slot, 0, len(segment)))

@@ -96,7 +96,7 @@ class Segment:
     @classmethod
     def load(cls, path: Path, codebook: Codebook, thorough: bool = False) -> "Segment":
         """Raises ValueError on damage. Only a `thorough` load reads the whole file."""
-        content = map_file(path)
+        content = _map_file(path)
         if len(content) < ALIGNMENT:
             raise ValueError(f"{path.name} is cut short")
         magic, count, partitions, checksum, header_checksum = _HEADER.unpack_from(content)
@@ -121,10 +121,10 @@ class Segment:
         return segment
 
 
-def map_file(path: Path) -> NDArray[np.uint8]:
+def _map_file(path: Path) -> memoryview:
     with path.open("rb") as file:
         try:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except ValueError as error:
             raise ValueError(f"{path.name} is empty") from error
 

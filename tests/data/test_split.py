@@ -64,3 +64,8 @@ def test_the_split_follows_content_and_survives_new_photos():
 def test_too_few_scenes_are_refused():
     with pytest.raises(InputError, match="only 3 different scenes"):
         split(np.arange(90) % 3, digests(90))
+
+
+def test_large_groups_are_no_likelier_to_be_held_out():
+    groups = np.concatenate([np.arange(9000), 9000 + np.arange(1000) // 20])
+    assert np.mean(np.array(split(groups, digests(10_000)).held_out) >= 9000) < 0.3

@@ -81,7 +81,7 @@ class Stopped(Exception):
 
 @contextmanager
 def stopping(title, steps):
-    """Stop a run once the task `title` has made `steps` steps. Yields the steps made by each task."""
+    """Stop a run once the task `title` has made `steps` steps. Yields each task's steps."""
     made = {}
 
     @contextmanager

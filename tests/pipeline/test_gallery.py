@@ -52,7 +52,9 @@ def test_an_absent_drive_is_not_a_deletion(photos, tmp_path):
     assert index(photos, tmp_path / "gallery").photos == 21
     for folder in (photos / "mounted/album", tmp_path / "drive", photos / "deleted"):
         shutil.rmtree(folder)
-    assert index(photos, tmp_path / "gallery").removed == 1
+    result = index(photos, tmp_path / "gallery")
+    assert result.removed == 1
+    assert {Path(file.path).name for file in result.skipped} == {"chelsea.png", "coffee.png"}
     shutil.rmtree(photos)
     with pytest.raises(InputError, match="no such folder"):
         index(photos, tmp_path / "gallery")

@@ -53,7 +53,9 @@ def test_each_codebook_is_best_for_the_queries_that_it_was_trained_for(sixteen):
 
 def test_a_gallery_of_texts_for_photo_queries():
     texts, photos = draw(2000, DIM, "text", seed=3), GALLERY[:300]
-    assert overlap(through(train_codebook(TEXTS, PHOTOS, 16), texts), photos, texts) > 0.7
+    books = train_codebook(TEXTS, PHOTOS, 16), train_codebook(TEXTS, None, 16)
+    aware, unaware = (overlap(through(book, texts), photos, texts) for book in books)
+    assert aware > unaware + 0.03
 
 
 def test_numpy_s_k_means_is_as_good_as_faiss_s(sixteen, monkeypatch):

@@ -164,7 +164,7 @@ class Disk:
             self.contents[facts.st_ino] = self.current(facts.st_ino)
 
     def remains(self):
-        """All that was not synced is lost; or only names, only contents, or all but a first sector."""
+        """Of what was not synced, all is lost, or contents, or names, or all but a sector."""
         now = self.listing()
 
         def synced(inode):
