@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_LINES = 20
 
 @contextmanager
 def running(as_json: bool) -> Iterator[None]:
-    """Exit with 1 for a failed check and 2 for bad input. `as_json` puts the error on stdout too."""
+    """Exit with 1 for a failed check and 2 for bad input. `as_json` adds the error to stdout."""
     # The hub greets every download without a token with a warning.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:

@@ -43,18 +43,18 @@ def layout(pixels: Pixels) -> Vectors:
 def near_duplicate_groups(embeddings: Vectors, layouts: Vectors) -> NDArray[np.int32]:
     """A group number for each photo. Chains count: a slow pan is one group.
 
-    Two photos are linked if their pixels or their embeddings nearly agree. Every picture from one
-    production line has nearly the same embedding, so they are compared less their mean.
+    Two photos are linked if their embeddings or their layouts nearly agree. Every picture from one
+    fixed camera has nearly the same of both, so they are compared less their mean.
     """
     count = len(embeddings)
-    centred = unit(embeddings - embeddings.mean(0))
+    contents, shapes = (unit(x - x.mean(0)) for x in (embeddings, layouts))
     groups = np.arange(count, dtype=np.int32)
     step = max(1, 2**22 // count)
     for start in range(0, count, step):
         rows, rest = slice(start, start + step), slice(start, None)
         cosines = embeddings[rows] @ embeddings[rest].T
-        linked = (cosines > 0.9) & (centred[rows] @ centred[rest].T > _SAME_CONTENT)
-        linked |= (cosines > 0.8) & (layouts[rows] @ layouts[rest].T > _SAME_LAYOUT)
+        linked = (cosines > 0.9) & (contents[rows] @ contents[rest].T > _SAME_CONTENT)
+        linked |= (cosines > 0.8) & (shapes[rows] @ shapes[rest].T > _SAME_LAYOUT)
         linked |= cosines > 0.999
         a, b = (groups[start + side] for side in np.nonzero(linked))
         links = coo_array((np.ones(len(a), bool), (a, b)), shape=(count, count))

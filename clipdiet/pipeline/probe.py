@@ -14,8 +14,8 @@ from clipdiet.runtime.encoder import Encoder, Vectors
 from clipdiet.runtime.manifest import Figures
 from clipdiet.runtime.pixels import Pixels
 
-# The chance, at most, that a model no better than the one it started from is taken for better.
-SIGNIFICANCE = 0.1
+# The level of the t-test that a gain has to pass.
+SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ def test_copies_of_a_photo_are_one_group_and_other_photos_are_not(teacher, sampl
 def test_pictures_of_one_production_line_are_not_all_one_group():
     rng = np.random.default_rng(0)
     embeddings = unit(1 + 0.15 * rng.standard_normal((3000, 64)))
-    layouts = unit(rng.standard_normal((3000, 480)))
+    layouts = unit(1 + 0.1 * rng.standard_normal((3000, 480)))
     embeddings[-1], layouts[-1] = embeddings[0], layouts[0]
     groups = near_duplicate_groups(embeddings, layouts)
     assert len(set(groups)) == 2999 and groups[0] == groups[-1]

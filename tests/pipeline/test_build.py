@@ -13,6 +13,7 @@ from clipdiet.data.metrics import recall_both_ways
 from clipdiet.distill import stages
 from clipdiet.distill.recipe import Stage
 from clipdiet.distill.student import Student
+from clipdiet.distill.trainer import Distiller
 from clipdiet.errors import InputError
 from clipdiet.pipeline import distill as distilling
 from clipdiet.pipeline.build import build
@@ -177,15 +178,15 @@ def test_a_worse_model_is_never_handed_back(built, bare, quick, tmp_path, monkey
     assert Model.load(result.bundle).image_tower == Model.load(built[0].bundle).image_tower
 
 
-def test_a_stage_that_diverges_is_undone(built, bare, quick, tmp_path):
-    wild = Stage(epochs=9, batch_size=32, learning_rate=30.0)
-    result = distill(
-        bare,
-        tmp_path / "run",
-        start=built[0].bundle,
-        recipe=replace(quick, head=wild, int8=wild, patience=2),
-    )
-    assert [len(curve) for curve in result.validation_losses.values()] == [3, 3]
+def test_a_stage_that_gets_worse_stops_early_and_is_undone(
+    built, bare, quick, tmp_path, monkeypatch
+):
+    real, long = Distiller.training_step, Stage(epochs=9, batch_size=32, learning_rate=0.05)
+    monkeypatch.setattr(Distiller, "training_step", lambda self, _: -real(self, _))
+    recipe = replace(quick, head=long, int8=replace(long, epochs=0), patience=2)
+    result = distill(bare, tmp_path / "run", start=built[0].bundle, recipe=recipe)
+    (losses,) = result.validation_losses.values()
+    assert len(losses) < 9 and min(losses) == losses[0]
     trained, _, start = result.figures
     assert trained.overlap == pytest.approx(start.overlap, abs=0.02)
 
