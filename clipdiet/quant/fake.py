@@ -22,7 +22,8 @@ def tie_free(scales: Tensor, highest: Tensor) -> Tensor:
     is that far off, so all give the same integer. No result exceeds `highest`.
     """
     wanted = scales.detach().minimum(highest)
-    unit = (wanted.max() / 511.5).log2().ceil().exp2().clamp(min=SMALLEST_SCALE)
+    # The largest gets 255 to 509 units, and both of those choose the same unit when read back.
+    unit = (wanted.max() / 509.5).log2().ceil().exp2().clamp(min=SMALLEST_SCALE)
     halves = (wanted / unit / 2).floor().minimum(((highest / unit - 1) / 2).floor()).clamp(min=0)
     return (2 * halves + 1) * unit + (scales - scales.detach())
 

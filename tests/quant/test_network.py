@@ -155,3 +155,10 @@ def test_no_sum_of_two_activations_is_near_a_tie(wanted):
     a, b, out = scales.double().numpy()
     steps = np.arange(-255, 256)
     assert np.abs((steps[:, None] * a + steps * b) / out % 1 - 0.5).min() > 1 / 1024
+
+
+def test_stored_scales_stay_as_they_are_when_read_back():
+    highest = torch.full((2,), 128.0)
+    for largest in torch.linspace(0.5, 1, 2000):
+        stored = tie_free(torch.stack([largest, largest / 3]), highest)
+        assert torch.equal(tie_free(stored.log().exp(), highest), stored)

@@ -48,10 +48,11 @@ def test_the_starter_matches_sentences_to_photos(starter, sample_photos):
 
 
 def test_the_starter_lives_in_the_teacher_s_space(starter, teacher, sample_photos):
-    paths = [sample_photos / name for name in PAIRS.values()]
-    for texts, images in ((starter, teacher), (teacher, starter)):
-        scores = texts.encode_texts(list(PAIRS)) @ images.encode_images(paths).T
-        assert scores.argmax(1).tolist() == list(range(5))
+    paths = [sample_photos / name for name in PAIRS.values() if name != "page.png"]  # Photos only.
+    for encode, items in (("encode_images", paths), ("encode_texts", list(PAIRS))):
+        ours, theirs = (getattr(model, encode)(items) for model in (starter, teacher))
+        assert (ours @ theirs.T).argmax(1).tolist() == list(range(len(items)))
+        assert (ours * theirs).sum(1).mean() > 0.6
 
 
 @pytest.mark.parametrize("backend", ["onnx", "tflite"])
