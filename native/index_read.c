@@ -194,7 +194,7 @@ cd_status cd_index_search(cd_index *index, const float *queries, size_t count, s
         if (options.allowed) rows = restrict_part(part, &options, bits), bits += cd_bitmap_size(part->count);
         live += rows, partitions += part->partitions, partitioned += part->partitions ? rows : 0;
     }
-    size_t shortlist = options.shortlist ? options.shortlist : 96 + 8 * k + (size_t)sqrt((double)live);
+    size_t shortlist = options.shortlist ? options.shortlist : 80 + 8 * k + (size_t)fmin((double)(live / 200), 4 * floor(sqrt((double)live)));
     shortlist = shortlist < k ? k : shortlist;
     shortlist = shortlist <= live ? shortlist : live ? (size_t)live : 1;
     double probe = options.probe ? options.probe : options.allowed ? 1 : fmax(PROBE, fmax(FEWEST_SCANNED, 4.0 * shortlist) / fmax(1, (double)partitioned));

@@ -87,8 +87,8 @@ INLINE uint64_t *keep(__m256i all, __m256i odd, __m256i below_floor, uint64_t pl
 }
 
 /* Two blocks at a time share the loads of the tables. */
-static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut, uint64_t place,
-                      cd_candidates *candidates) {
+INLINE void scan_blocks(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut, uint64_t place,
+                        cd_candidates *candidates) {
     const __m256i below_floor = _mm256_set1_epi16((int16_t)(candidates->floor - 1));
     const size_t stride = bytes * CD_BLOCK;
     uint64_t *keys = candidates->keys + candidates->count;
@@ -96,6 +96,7 @@ static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const u
         bool two = block + 1 < blocks;
         const uint8_t *a = codes + block * stride, *b = two ? a + stride : a;
         __m256i all_a = _mm256_setzero_si256(), odd_a = all_a, all_b = all_a, odd_b = all_a;
+#pragma GCC unroll 2
         for (size_t at = 0; at < stride; at += CD_BLOCK) {
             __m256i low_table = load_twice(lut + at), high_table = load_twice(lut + at + 16);
             __builtin_prefetch((const void *)((uintptr_t)a + 2 * at + 4096));
@@ -106,6 +107,12 @@ static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const u
         if (two) keys = keep(all_b, odd_b, below_floor, place + CD_BLOCK, keys);
     }
     candidates->count = (size_t)(keys - candidates->keys);
+}
+
+static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut, uint64_t place,
+                      cd_candidates *candidates) {
+    if (bytes == 16) scan_blocks(codes, blocks, 16, lut, place, candidates); /* The usual size, as a constant. */
+    else scan_blocks(codes, blocks, bytes, lut, place, candidates);
 }
 
 const cd_kernel *cd_avx2(void) {

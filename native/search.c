@@ -139,9 +139,10 @@ static inline void score(query *q, const cd_part *part, uint32_t position, uint3
     const uint8_t *code = part->fine + row * bytes;
     const int32_t *tables = q->fine_tables;
     int32_t sum = 0, other = 0;
-    for (; j + 4 <= bytes; j += 4, tables += 1024) {
-        sum += tables[code[j]] + tables[256 + code[j + 1]];
-        other += tables[512 + code[j + 2]] + tables[768 + code[j + 3]];
+    for (; j + 8 <= bytes; j += 8, tables += 2048) { /* Loads are the limit, so four bytes come in one. */
+        uint32_t a = cd_u32(code + j), b = cd_u32(code + j + 4);
+        sum += tables[a & 255] + (tables + 256)[a >> 8 & 255] + (tables + 512)[a >> 16 & 255] + (tables + 768)[a >> 24];
+        other += (tables + 1024)[b & 255] + (tables + 1280)[b >> 8 & 255] + (tables + 1536)[b >> 16 & 255] + (tables + 1792)[b >> 24];
     }
     for (sum += other; j < bytes; j++, tables += 256) sum += tables[code[j]];
     if (q->hits == q->plan->k && sum + bound < q->heap[0].score) return;
@@ -162,8 +163,6 @@ static cd_status score_shortlist(query *q, int threads) {
     cd_candidates best;
     fill_lut(q);
     CD_TRY(cd_shortlist(plan, q->ranges, choose_ranges(q), q->lut[0], threads, &best));
-    /* With the likeliest first, the bound soon spares the others. */
-    if (best.count > 4 * plan->k) cd_select(best.keys, best.count, 2 * plan->k);
     size_t bytes = plan->codebook->fine.subspaces;
     for (size_t i = 0; i < best.count; i++) {
         uint32_t position;

@@ -102,7 +102,7 @@ class Codebook:
     scan: Layer
     fine: Layer
 
-    @property
+    @cached_property
     def dim(self) -> int:
         return self.encoder.values.shape[1]
 

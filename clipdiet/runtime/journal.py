@@ -28,6 +28,7 @@ _HEADER = struct.Struct("<8sIIQQ")
 _HEADER_BYTES = _HEADER.size + 4
 _IDENTITY = struct.Struct(f"<{NAME_BYTES}s{NAME_BYTES}sII")
 _LISTED = struct.Struct("<QQ")
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def entry_type(code_bytes: int) -> np.dtype:
@@ -118,7 +119,7 @@ class Journal:
 
 def read_header(path: str) -> bytes:
     """It changes with every commit, so comparing it tells a reader whether it is up to date."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    descriptor = os.open(path, _READING)
     try:
         return os.read(descriptor, _HEADER_BYTES)
     finally:

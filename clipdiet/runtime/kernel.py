@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -46,9 +47,9 @@ class Plan:
 
     def __init__(self, codebook: Codebook, parts: Sequence["Part"]) -> None:
         self.codebook, self.parts = codebook, parts
-        self.live = sum(map(len, parts))
-        self.partitions = sum(part.segment.partitions for part in parts)
-        self.partitioned = sum(len(part) for part in parts if part.segment.partitions)
+        partitions = sum(part.segment.partitions for part in parts)
+        partitioned = sum(len(part) for part in parts if part.segment.partitions)
+        self.sizes = sum(map(len, parts)), partitions, partitioned
         self.handle = None
         if (name := kernel_name()) != "numpy":
             arrays = [(*vars(part.segment).values(), part.dead) for part in parts]
@@ -62,12 +63,7 @@ class Plan:
         probe: float | None,
         threads: int | None,
     ) -> tuple[Vectors, Ids]:
-        if shortlist is None:
-            shortlist = 96 + 8 * k + math.isqrt(self.live)
-        shortlist = max(1, min(max(shortlist, k), self.live))
-        if probe is None:
-            probe = max(_PROBE, max(_FEWEST_SCANNED, 4 * shortlist) / max(1, self.partitioned))
-        probes = math.ceil(min(probe, 1) * self.partitions)
+        shortlist, probes = _effort(*self.sizes, k, shortlist, probe)
         scores, ids = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
         if self.handle:
             _native.search(
@@ -79,6 +75,19 @@ class Plan:
             best, found = reference.search(self.codebook, self.parts, query, k, shortlist, probes)
             scores[row, : len(best)], ids[row, : len(best)] = best, found
         return scores, ids
+
+
+@lru_cache(maxsize=64)
+def _effort(
+    live: int, partitions: int, partitioned: int, k: int, shortlist: int | None, probe: float | None
+) -> tuple[int, int]:
+    """The length of the shortlist, and the number of partitions to read."""
+    if shortlist is None:
+        shortlist = 80 + 8 * k + min(live // 200, 4 * math.isqrt(live))
+    shortlist = max(1, min(max(shortlist, k), live))
+    if probe is None:
+        probe = max(_PROBE, max(_FEWEST_SCANNED, 4 * shortlist) / max(1, partitioned))
+    return shortlist, math.ceil(min(probe, 1) * partitions)
 
 
 def _native_codebook(codebook: Codebook) -> Any:
