@@ -17,7 +17,8 @@ const char *cd_message(cd_status status) {
 
 const void *cd_take(cd_sections *sections, uint64_t count, uint64_t item_size) {
     uint64_t size = sections->bytes.size, offset = sections->offset;
-    if (offset > size || (item_size && count > (size - offset) / item_size)) sections->failed = true;
+    if (offset > size || (item_size && count > (size - offset) / item_size))
+        sections->failed = true;
     if (sections->failed) return NULL;
     sections->offset += cd_aligned(count * item_size);
     return sections->bytes.data + offset;
@@ -32,19 +33,22 @@ uint32_t cd_crc32(uint32_t crc, const void *data, size_t size) {
         table[0][i] = value;
     }
     for (int t = 1; t < 4; t++)
-        for (int i = 0; i < 256; i++) table[t][i] = table[t - 1][i] >> 8 ^ table[0][table[t - 1][i] & 255];
+        for (int i = 0; i < 256; i++)
+            table[t][i] = table[t - 1][i] >> 8 ^ table[0][table[t - 1][i] & 255];
     const uint8_t *at = data;
     crc = ~crc;
     for (; size >= 4; size -= 4, at += 4) {
         crc ^= cd_u32(at);
-        crc = table[3][crc & 255] ^ table[2][crc >> 8 & 255] ^ table[1][crc >> 16 & 255] ^ table[0][crc >> 24];
+        crc = table[3][crc & 255] ^ table[2][crc >> 8 & 255] ^ table[1][crc >> 16 & 255] ^
+              table[0][crc >> 24];
     }
     for (; size; size--) crc = crc >> 8 ^ table[0][(crc ^ *at++) & 255];
     return ~crc;
 }
 
 bool cd_sealed(cd_bytes bytes) {
-    return bytes.size >= 4 && cd_crc32(0, bytes.data, bytes.size - 4) == cd_u32(bytes.data + bytes.size - 4);
+    return bytes.size >= 4 &&
+           cd_crc32(0, bytes.data, bytes.size - 4) == cd_u32(bytes.data + bytes.size - 4);
 }
 
 bool cd_finite(const float *values, size_t count) {

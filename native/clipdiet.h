@@ -1,7 +1,7 @@
 /* clipdiet in C99: all that an app needs around the two towers. See docs/c-library.md.
  *
- * Compile every .c file beside this header, and link with -lm -lpthread. The files that it reads are
- * little-endian, as every supported CPU is.
+ * Compile every .c file beside this header, and link with -lm -lpthread. The files that it reads
+ * are little-endian, as every supported CPU is.
  */
 #ifndef CLIPDIET_H
 #define CLIPDIET_H

@@ -1,8 +1,8 @@
 /* Read a codebook, and encode vectors with it. */
 #include "internal.h"
 
-static bool take_layer(cd_sections *transforms, cd_sections *centroids, const uint8_t *sizes, uint32_t size,
-                       uint32_t axes, cd_layer *layer) {
+static bool take_layer(cd_sections *transforms, cd_sections *centroids, const uint8_t *sizes,
+                       uint32_t size, uint32_t axes, cd_layer *layer) {
     layer->subspaces = cd_u32(sizes);
     layer->slots = cd_u32(sizes + 4);
     layer->size = size;
@@ -24,12 +24,14 @@ static cd_status parse(cd_codebook *book) {
     if (book->transforms.size < CD_ALIGNMENT || memcmp(header, "CDCODEBK", 8)) return CD_DAMAGED;
     if (!cd_sealed(book->transforms)) return CD_DAMAGED;
     if (cd_u32(header + 8) != 1) return CD_VERSION;
-    if (cd_crc32(0, book->centroids.data, book->centroids.size) != cd_u32(header + 36)) return CD_DAMAGED;
+    if (cd_crc32(0, book->centroids.data, book->centroids.size) != cd_u32(header + 36))
+        return CD_DAMAGED;
     book->dim = cd_u32(header + 12);
     book->axes = cd_u32(header + 16);
     if (!book->dim || book->dim > CD_MOST_DIMS || book->axes > book->dim) return CD_DAMAGED;
 
-    cd_sections transforms = {book->transforms, CD_ALIGNMENT, false}, centroids = {book->centroids, 0, false};
+    cd_sections transforms = {book->transforms, CD_ALIGNMENT, false},
+                centroids = {book->centroids, 0, false};
     book->encoder = cd_take(&transforms, book->axes, 2 * book->dim);
     book->encoder_scales = cd_take(&transforms, book->axes, 4);
     book->decoder = cd_take(&transforms, book->axes + 1, 2 * book->dim);
@@ -38,7 +40,8 @@ static cd_status parse(cd_codebook *book) {
                  take_layer(&transforms, &centroids, header + 28, 256, book->axes, &book->fine) &&
                  book->scan.subspaces % 2 == 0 && cd_scan_bytes(book) <= CD_MOST_SCAN_BYTES &&
                  book->fine.subspaces > 0 && cd_code_bytes(book) <= CD_MOST_CODE_BYTES &&
-                 cd_finite(book->encoder_scales, book->axes) && cd_finite(book->decoder_scales, book->axes + 1);
+                 cd_finite(book->encoder_scales, book->axes) &&
+                 cd_finite(book->decoder_scales, book->axes + 1);
     return sound ? CD_OK : CD_DAMAGED;
 }
 
@@ -68,7 +71,9 @@ void cd_codebook_close(cd_codebook *codebook) {
 
 size_t cd_codebook_dim(const cd_codebook *codebook) { return codebook->dim; }
 
-size_t cd_code_bytes(const cd_codebook *codebook) { return cd_scan_bytes(codebook) + codebook->fine.subspaces; }
+size_t cd_code_bytes(const cd_codebook *codebook) {
+    return cd_scan_bytes(codebook) + codebook->fine.subspaces;
+}
 
 /* Choose the nearest centroid of subspace j, and take it off the coordinates. */
 static uint8_t quantize(const cd_layer *layer, uint32_t j, float *rest) {
@@ -85,7 +90,8 @@ static uint8_t quantize(const cd_layer *layer, uint32_t j, float *rest) {
     for (uint32_t c = 1; c < layer->size; c++)
         if (distances[c] < distances[best]) best = c;
     for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++)
-        rest[layer->axes[slot]] -= (float)(layer->centroids[(size_t)slot * layer->size + best] - 128) * layer->steps[slot];
+        rest[layer->axes[slot]] -=
+            (float)(layer->centroids[(size_t)slot * layer->size + best] - 128) * layer->steps[slot];
     return (uint8_t)best;
 }
 
@@ -95,10 +101,12 @@ cd_status cd_encode(const cd_codebook *book, const float *vector, size_t dim, ui
     if (!centred) return CD_MEMORY;
     float *rest = centred + dim;
     const int16_t *mean = book->decoder + book->axes * dim;
-    for (size_t i = 0; i < dim; i++) centred[i] = vector[i] - mean[i] * book->decoder_scales[book->axes];
+    for (size_t i = 0; i < dim; i++)
+        centred[i] = vector[i] - mean[i] * book->decoder_scales[book->axes];
     for (size_t axis = 0; axis < book->axes; axis++) {
         const int16_t *row = book->encoder + axis * dim;
-        float lanes[8] = {0}, sum = 0; /* Separate sums, which the compiler may keep in one register. */
+        float lanes[8] = {0},
+              sum = 0; /* Separate sums, which the compiler may keep in one register. */
         size_t i = 0;
         for (; i + 8 <= dim; i += 8)
             for (int lane = 0; lane < 8; lane++) lanes[lane] += row[i + lane] * centred[i + lane];

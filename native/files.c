@@ -69,7 +69,8 @@ void cd_unmap(cd_bytes bytes) {
 
 cd_status cd_write_at(int descriptor, const void *data, size_t size, uint64_t offset) {
     for (size_t done = 0; done < size;) {
-        ssize_t wrote = pwrite(descriptor, (const uint8_t *)data + done, size - done, (off_t)(offset + done));
+        ssize_t wrote =
+            pwrite(descriptor, (const uint8_t *)data + done, size - done, (off_t)(offset + done));
         if (wrote > 0) done += (size_t)wrote;
         else if (wrote == 0 || errno != EINTR) return CD_IO;
     }

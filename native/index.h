@@ -5,9 +5,10 @@
 #include "internal.h"
 
 #define CD_JOURNAL "index.log"
-#define CD_HEADER 36                 /* of the journal */
-#define CD_NAME 256                  /* bytes for the space, and for the image tower */
-#define CD_IDENTITY (2 * CD_NAME + 8) /* both names, the codebook's checksum, the number of segments */
+#define CD_HEADER 36 /* of the journal */
+#define CD_NAME 256  /* bytes for the space, and for the image tower */
+#define CD_IDENTITY                                                                                \
+    (2 * CD_NAME + 8) /* both names, the codebook's checksum, the number of segments */
 #define CD_LISTED 16
 #define CD_ENTRY 17 /* before its code */
 #define CD_NO_SEGMENT 0xFFFFFFFFu
@@ -46,7 +47,8 @@ static inline size_t cd_bitmap_size(uint32_t rows) { return ((size_t)rows + 7) /
 /* Sort by id, and keep the last in `order` of each. Returns how many are left. */
 size_t cd_sort_items(cd_item *items, size_t count);
 /* The file of a segment that holds the sorted items which are not removals. */
-cd_status cd_segment_build(const cd_codebook *codebook, const cd_item *items, size_t count, cd_bytes *file);
+cd_status cd_segment_build(const cd_codebook *codebook, const cd_item *items, size_t count,
+                           cd_bytes *file);
 /* Point `part` into `file`. */
 cd_status cd_segment_parse(const cd_codebook *codebook, cd_segment *segment);
 bool cd_segment_intact(const cd_segment *segment);

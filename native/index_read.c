@@ -38,17 +38,21 @@ static cd_status read_journal(cd_index *index) {
     if (length < CD_IDENTITY || length > index->journal.size - CD_HEADER) return CD_DAMAGED;
     index->journal.size = CD_HEADER + (size_t)length;
     uint64_t listed = CD_IDENTITY + (uint64_t)cd_u32(body + CD_IDENTITY - 4) * CD_LISTED;
-    bool sound = cd_crc32(0, body, (size_t)length) == cd_u32(header + 12) && !body[CD_NAME - 1] && !body[2 * CD_NAME - 1] &&
-                 cd_u32(body + 2 * CD_NAME) == cd_u32(transforms + index->codebook->transforms.size - 4) &&
-                 listed <= length && (length - listed) % (CD_ENTRY + cd_code_bytes(index->codebook)) == 0;
+    bool sound =
+        cd_crc32(0, body, (size_t)length) == cd_u32(header + 12) && !body[CD_NAME - 1] &&
+        !body[2 * CD_NAME - 1] &&
+        cd_u32(body + 2 * CD_NAME) == cd_u32(transforms + index->codebook->transforms.size - 4) &&
+        listed <= length && (length - listed) % (CD_ENTRY + cd_code_bytes(index->codebook)) == 0;
     return sound ? CD_OK : CD_DAMAGED;
 }
 
 /* Files that one of the `old` segments holds are taken over, and not opened again. */
-static cd_status open_segment(cd_index *index, cd_segment *segment, cd_segment *old, size_t old_count) {
+static cd_status open_segment(cd_index *index, cd_segment *segment, cd_segment *old,
+                              size_t old_count) {
     char name[CD_FILE_NAME];
     for (size_t i = 0; i < old_count && !segment->file.data; i++) {
-        if (old[i].number != segment->number || old[i].dead_generation != segment->dead_generation) continue;
+        if (old[i].number != segment->number || old[i].dead_generation != segment->dead_generation)
+            continue;
         segment->file = old[i].file, segment->stored = old[i].stored;
         old[i].file = old[i].stored = (cd_bytes){0};
     }
@@ -62,7 +66,8 @@ static cd_status open_segment(cd_index *index, cd_segment *segment, cd_segment *
         cd_bytes read;
         cd_segment_name(name, segment->number, segment->dead_generation);
         CD_TRY(cd_read_file(index->folder, name, &read));
-        if (read.size != size + 8 || !cd_sealed(read) || cd_u32(read.data + size) > segment->part.count) {
+        if (read.size != size + 8 || !cd_sealed(read) ||
+            cd_u32(read.data + size) > segment->part.count) {
             free(read.data);
             return CD_DAMAGED;
         }
@@ -81,11 +86,15 @@ static cd_status replay(cd_index *index, const uint8_t *entry) {
     for (size_t i = 0; i < count && !status; i++, entry += size) {
         const uint8_t *code = entry + CD_ENTRY;
         uint32_t slot = cd_u32(entry + 8);
-        items[i] = (cd_item){(int64_t)cd_u64(entry), i, entry[16] ? code : NULL, code + cd_scan_bytes(index->codebook), 1};
-        if (slot < index->count) status = cd_segment_kill(&index->segments[slot], cd_u32(entry + 12));
+        items[i] = (cd_item){(int64_t)cd_u64(entry), i, entry[16] ? code : NULL,
+                             code + cd_scan_bytes(index->codebook), 1};
+        if (slot < index->count)
+            status = cd_segment_kill(&index->segments[slot], cd_u32(entry + 12));
         else if (slot != CD_NO_SEGMENT) status = CD_DAMAGED;
     }
-    if (!status) status = cd_segment_build(index->codebook, items, cd_sort_items(items, count), &index->tail.file);
+    if (!status)
+        status = cd_segment_build(index->codebook, items, cd_sort_items(items, count),
+                                  &index->tail.file);
     free(items);
     return status ? status : cd_segment_parse(index->codebook, &index->tail);
 }
@@ -111,9 +120,12 @@ static cd_status load(cd_index *index) {
 static bool is_current(const cd_index *index) {
     char path[CD_PATH];
     uint8_t header[CD_HEADER];
-    int descriptor = index->journal.data && !cd_path(path, index->folder, CD_JOURNAL) ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    int descriptor = index->journal.data && !cd_path(path, index->folder, CD_JOURNAL)
+                         ? open(path, O_RDONLY | O_CLOEXEC)
+                         : -1;
     if (descriptor < 0) return false;
-    bool current = read(descriptor, header, CD_HEADER) == CD_HEADER && !memcmp(header, index->journal.data, CD_HEADER);
+    bool current = read(descriptor, header, CD_HEADER) == CD_HEADER &&
+                   !memcmp(header, index->journal.data, CD_HEADER);
     close(descriptor);
     return current;
 }
@@ -122,7 +134,8 @@ cd_status cd_index_refresh(cd_index *index) {
     if (is_current(index)) return CD_OK;
     cd_status status = CD_DAMAGED;
     /* A writer may be halfway through the header, or have just swept a segment away. */
-    for (int attempt = 0; attempt < ATTEMPTS && status == CD_DAMAGED; attempt++) status = load(index);
+    for (int attempt = 0; attempt < ATTEMPTS && status == CD_DAMAGED; attempt++)
+        status = load(index);
     if (status) release_journal(index);
     return status;
 }
@@ -159,7 +172,10 @@ cd_status cd_index_check_model(const cd_index *index, const cd_model *model, boo
     const char *space = (const char *)index->journal.data + CD_HEADER;
     if (!model || !*space) return CD_OK;
     if (!model->space || (image_tower_too && !model->image_tower)) return CD_INVALID;
-    return strcmp(space, model->space) || (image_tower_too && strcmp(space + CD_NAME, model->image_tower)) ? CD_MODEL : CD_OK;
+    return strcmp(space, model->space) ||
+                   (image_tower_too && strcmp(space + CD_NAME, model->image_tower))
+               ? CD_MODEL
+               : CD_OK;
 }
 
 /* Mark as dead, in `bits`, all that is not allowed. Returns the number of rows that are left. */
@@ -169,7 +185,7 @@ static uint32_t restrict_part(cd_part *part, const cd_search_options *options, u
     for (size_t i = 0; i < options->allowed_count; i++) {
         if (!cd_part_find(part, options->allowed[i], &row)) continue;
         live += cd_bit(bits, row);
-        bits[row >> 3] &= (uint8_t) ~(1 << (row & 7));
+        bits[row >> 3] &= (uint8_t)~(1 << (row & 7));
     }
     part->dead = bits;
     return live;
@@ -178,11 +194,14 @@ static uint32_t restrict_part(cd_part *part, const cd_search_options *options, u
 cd_status cd_index_search(cd_index *index, const float *queries, size_t count, size_t dim, size_t k,
                           const cd_search_options *given, float *scores, int64_t *ids) {
     cd_search_options options = given ? *given : (cd_search_options){0};
-    if (dim != index->codebook->dim || k > 1000000 || !(options.probe >= 0 && options.probe <= 1)) return CD_INVALID;
+    if (dim != index->codebook->dim || k > 1000000 || !(options.probe >= 0 && options.probe <= 1))
+        return CD_INVALID;
     CD_TRY(cd_index_refresh(index));
     CD_TRY(cd_index_check_model(index, options.model, false));
-    uint64_t bytes = (index->count + 1) * sizeof(cd_part), live = 0, partitions = 0, partitioned = 0;
-    for (size_t slot = 0; options.allowed && slot <= index->count; slot++) bytes += cd_bitmap_size(cd_segment_at(index, slot)->part.count);
+    uint64_t bytes = (index->count + 1) * sizeof(cd_part), live = 0, partitions = 0,
+             partitioned = 0;
+    for (size_t slot = 0; options.allowed && slot <= index->count; slot++)
+        bytes += cd_bitmap_size(cd_segment_at(index, slot)->part.count);
     cd_part *parts = cd_allocate(bytes, 1);
     if (!parts) return CD_MEMORY;
 
@@ -191,14 +210,28 @@ cd_status cd_index_search(cd_index *index, const float *queries, size_t count, s
         cd_part *part = &parts[slot];
         *part = cd_segment_at(index, slot)->part;
         uint32_t rows = part->count - cd_segment_at(index, slot)->dead_count;
-        if (options.allowed) rows = restrict_part(part, &options, bits), bits += cd_bitmap_size(part->count);
+        if (options.allowed)
+            rows = restrict_part(part, &options, bits), bits += cd_bitmap_size(part->count);
         live += rows, partitions += part->partitions, partitioned += part->partitions ? rows : 0;
     }
-    size_t shortlist = options.shortlist ? options.shortlist : 80 + 8 * k + (size_t)fmin((double)(live / 200), 4 * floor(sqrt((double)live)));
+    size_t shortlist =
+        options.shortlist
+            ? options.shortlist
+            : 80 + 8 * k + (size_t)fmin((double)(live / 200), 4 * floor(sqrt((double)live)));
     shortlist = shortlist < k ? k : shortlist;
     shortlist = shortlist <= live ? shortlist : live ? (size_t)live : 1;
-    double probe = options.probe ? options.probe : options.allowed ? 1 : fmax(PROBE, fmax(FEWEST_SCANNED, 4.0 * shortlist) / fmax(1, (double)partitioned));
-    cd_plan plan = {index->codebook, cd_fastest_kernel(), parts, index->count + 1, k, shortlist, (size_t)ceil(fmin(probe, 1) * partitions)};
+    double probe =
+        options.probe ? options.probe
+        : options.allowed
+            ? 1
+            : fmax(PROBE, fmax(FEWEST_SCANNED, 4.0 * shortlist) / fmax(1, (double)partitioned));
+    cd_plan plan = {index->codebook,
+                    cd_fastest_kernel(),
+                    parts,
+                    index->count + 1,
+                    k,
+                    shortlist,
+                    (size_t)ceil(fmin(probe, 1) * partitions)};
     long cores = options.threads ? options.threads : sysconf(_SC_NPROCESSORS_ONLN);
     cd_status status = cd_search(&plan, queries, count, cores > 1 ? (int)cores : 1, scores, ids);
     free(parts);

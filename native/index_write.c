@@ -19,7 +19,8 @@ static void put32(uint8_t *at, uint32_t value) { memcpy(at, &value, 4); }
 
 static void put64(uint8_t *at, uint64_t value) { memcpy(at, &value, 8); }
 
-static void fill_header(uint8_t header[CD_HEADER], uint64_t generation, uint64_t length, uint32_t checksum) {
+static void fill_header(uint8_t header[CD_HEADER], uint64_t generation, uint64_t length,
+                        uint32_t checksum) {
     memcpy(header, "CDINDEX", 8);
     put32(header + 8, 1);
     put32(header + 12, checksum);
@@ -36,7 +37,9 @@ static cd_status write_journal(const char *folder, cd_bytes journal, uint64_t ge
 }
 
 static cd_status name_model(uint8_t *body, const cd_model *model) {
-    if (!model->space || !model->image_tower || strlen(model->space) >= CD_NAME || strlen(model->image_tower) >= CD_NAME) return CD_INVALID;
+    if (!model->space || !model->image_tower || strlen(model->space) >= CD_NAME ||
+        strlen(model->image_tower) >= CD_NAME)
+        return CD_INVALID;
     memset(body, 0, 2 * CD_NAME);
     memcpy(body, model->space, strlen(model->space));
     memcpy(body + CD_NAME, model->image_tower, strlen(model->image_tower));
@@ -51,15 +54,20 @@ static cd_status append(cd_index *index, const cd_item *items, size_t count) {
         put64(entry, (uint64_t)items[i].id);
         put32(entry + 8, CD_NO_SEGMENT);
         for (uint32_t slot = 0, row; slot < index->count; slot++)
-            if (cd_part_find(&index->segments[slot].part, items[i].id, &row)) put32(entry + 8, slot), put32(entry + 12, row);
-        if ((entry[16] = items[i].scan != NULL)) memcpy(entry + CD_ENTRY, items[i].scan, code_bytes);
+            if (cd_part_find(&index->segments[slot].part, items[i].id, &row))
+                put32(entry + 8, slot), put32(entry + 12, row);
+        if ((entry[16] = items[i].scan != NULL))
+            memcpy(entry + CD_ENTRY, items[i].scan, code_bytes);
     }
     const uint8_t *old = index->journal.data;
-    fill_header(header, cd_u64(old + 16), cd_u64(old + 24) + size, cd_crc32(cd_u32(old + 12), entries, size));
+    fill_header(header, cd_u64(old + 16), cd_u64(old + 24) + size,
+                cd_crc32(cd_u32(old + 12), entries, size));
     char path[CD_PATH];
-    int descriptor = cd_path(path, index->folder, CD_JOURNAL) ? -1 : open(path, O_WRONLY | O_CLOEXEC);
-    bool failed = descriptor < 0 || cd_write_at(descriptor, entries, size, index->journal.size) || cd_sync(descriptor) ||
-                  cd_write_at(descriptor, header, CD_HEADER, 0) || cd_sync(descriptor);
+    int descriptor =
+        cd_path(path, index->folder, CD_JOURNAL) ? -1 : open(path, O_WRONLY | O_CLOEXEC);
+    bool failed = descriptor < 0 || cd_write_at(descriptor, entries, size, index->journal.size) ||
+                  cd_sync(descriptor) || cd_write_at(descriptor, header, CD_HEADER, 0) ||
+                  cd_sync(descriptor);
     if (descriptor >= 0) close(descriptor);
     free(entries);
     return failed ? CD_IO : CD_OK;
@@ -72,9 +80,11 @@ static bool merges(const cd_segment *segment, uint64_t size) {
 }
 
 /* Write the live rows of the segments marked in `merged`, with `added`, as segment `number`. */
-static cd_status write_segment(cd_index *index, const bool *merged, const cd_item *added, size_t added_count, uint64_t number) {
+static cd_status write_segment(cd_index *index, const bool *merged, const cd_item *added,
+                               size_t added_count, uint64_t number) {
     size_t count = added_count, scan_bytes = cd_scan_bytes(index->codebook);
-    for (size_t slot = 0; slot <= index->count; slot++) count += merged[slot] ? cd_segment_at(index, slot)->part.count : 0;
+    for (size_t slot = 0; slot <= index->count; slot++)
+        count += merged[slot] ? cd_segment_at(index, slot)->part.count : 0;
     cd_item *items = cd_allocate(count, sizeof *items);
     if (!items) return CD_MEMORY;
     memcpy(items, added, (count = added_count) * sizeof *items);
@@ -84,7 +94,8 @@ static cd_status write_segment(cd_index *index, const bool *merged, const cd_ite
             uint32_t row = cd_row_at(part, position);
             if (cd_bit(part->dead, row)) continue;
             const uint8_t *fine = part->fine + (size_t)row * index->codebook->fine.subspaces;
-            items[count++] = (cd_item){part->ids[row], 0, cd_scan_code(part, scan_bytes, position), fine, CD_BLOCK};
+            items[count++] = (cd_item){part->ids[row], 0, cd_scan_code(part, scan_bytes, position),
+                                       fine, CD_BLOCK};
         }
     }
     char name[CD_FILE_NAME];
@@ -107,17 +118,20 @@ static cd_status write_dead(const cd_index *index, const cd_segment *segment, ui
 }
 
 /* `journal` has room for one segment more than now, and `merged` is all false. */
-static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count, uint8_t *journal, bool *merged) {
+static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count, uint8_t *journal,
+                            bool *merged) {
     uint64_t generation = cd_u64(index->journal.data + 16) + 1, size = 0;
     for (size_t i = 0; i < count; i++) {
         size += items[i].scan != NULL;
         for (uint32_t slot = 0, row; slot <= index->count; slot++)
-            if (cd_part_find(&cd_segment_at(index, slot)->part, items[i].id, &row)) CD_TRY(cd_segment_kill(cd_segment_at(index, slot), row));
+            if (cd_part_find(&cd_segment_at(index, slot)->part, items[i].id, &row))
+                CD_TRY(cd_segment_kill(cd_segment_at(index, slot), row));
     }
     for (size_t slot = index->count + 1; slot--;) {
         const cd_segment *segment = cd_segment_at(index, slot);
         if (!(merged[slot] = slot == index->count || merges(segment, size))) continue;
-        if (!cd_segment_intact(segment)) return CD_DAMAGED; /* A fresh checksum must not vouch for rot. */
+        if (!cd_segment_intact(segment))
+            return CD_DAMAGED; /* A fresh checksum must not vouch for rot. */
         size += segment->part.count - segment->dead_count;
     }
     uint8_t *first = journal + CD_HEADER + CD_IDENTITY, *listed = first;
@@ -137,19 +151,23 @@ static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count,
     }
     memcpy(journal, index->journal.data, CD_HEADER + CD_IDENTITY);
     put32(first - 4, (uint32_t)((listed - first) / CD_LISTED));
-    return write_journal(index->folder, (cd_bytes){journal, (size_t)(listed - journal)}, generation);
+    return write_journal(index->folder, (cd_bytes){journal, (size_t)(listed - journal)},
+                         generation);
 }
 
 /* Delete the segment files that the journal does not name. Readers keep what they have mapped. */
 static void sweep(cd_index *index) {
     DIR *folder = opendir(index->folder);
     for (struct dirent *entry; folder && (entry = readdir(folder));) {
-        const char *file = entry->d_name, *stem = file + (*file == '.'), *suffix = stem + strspn(stem, "0123456789-");
-        bool stale = suffix > stem && (!strcmp(suffix, ".segment") || !strcmp(suffix, ".dead") ||
-                                       !strcmp(suffix, ".segment.partial") || !strcmp(suffix, ".dead.partial"));
+        const char *file = entry->d_name, *stem = file + (*file == '.'),
+                   *suffix = stem + strspn(stem, "0123456789-");
+        bool stale = suffix > stem &&
+                     (!strcmp(suffix, ".segment") || !strcmp(suffix, ".dead") ||
+                      !strcmp(suffix, ".segment.partial") || !strcmp(suffix, ".dead.partial"));
         for (size_t i = 0; stale && i < 2 * index->count; i++) {
             char name[CD_FILE_NAME];
-            cd_segment_name(name, index->segments[i / 2].number, i % 2 ? index->segments[i / 2].dead_generation : 0);
+            cd_segment_name(name, index->segments[i / 2].number,
+                            i % 2 ? index->segments[i / 2].dead_generation : 0);
             stale = strcmp(name, file) != 0;
         }
         if (stale) unlinkat(dirfd(folder), file, 0);
@@ -160,7 +178,8 @@ static void sweep(cd_index *index) {
 /* What is in memory no longer says what is on disk. */
 static void forget(cd_index *index) { index->journal.data[0] = 0; }
 
-static cd_status change_locked(cd_index *index, cd_item *items, size_t count, const cd_model *model) {
+static cd_status change_locked(cd_index *index, cd_item *items, size_t count,
+                               const cd_model *model) {
     CD_TRY(cd_index_refresh(index));
     CD_TRY(cd_index_check_model(index, model, true));
     size_t kept = 0;
@@ -179,26 +198,31 @@ static cd_status change_locked(cd_index *index, cd_item *items, size_t count, co
     if (names) CD_TRY(name_model(index->journal.data + CD_HEADER, model));
     uint8_t *journal = malloc(listed + CD_LISTED);
     bool *merged = calloc(index->count + 1, sizeof *merged);
-    cd_status status = journal && merged ? checkpoint(index, items, kept, journal, merged) : CD_MEMORY;
+    cd_status status =
+        journal && merged ? checkpoint(index, items, kept, journal, merged) : CD_MEMORY;
     int cause = errno;
     free(journal);
     free(merged);
     uint64_t before = cd_u64(index->journal.data + 16);
     forget(index);
-    /* If the new journal took its place but was not synced, a power cut may bring back the old one. */
-    if (cd_index_refresh(index) == CD_OK && (!status || cd_u64(index->journal.data + 16) == before)) sweep(index);
+    /* If the new journal took its place but was not synced, a power cut may bring back the old one.
+     */
+    if (cd_index_refresh(index) == CD_OK && (!status || cd_u64(index->journal.data + 16) == before))
+        sweep(index);
     errno = cause;
     return status;
 }
 
-static cd_status change(cd_index *index, const int64_t *ids, const uint8_t *codes, size_t count, const cd_model *model) {
+static cd_status change(cd_index *index, const int64_t *ids, const uint8_t *codes, size_t count,
+                        const cd_model *model) {
     char path[CD_PATH];
     CD_TRY(cd_path(path, index->folder, "index.lock"));
     cd_item *items = cd_allocate(count, sizeof *items);
     if (!items) return CD_MEMORY;
     for (size_t i = 0; i < count; i++) {
         const uint8_t *code = codes ? codes + i * cd_code_bytes(index->codebook) : NULL;
-        items[i] = (cd_item){ids[i], i, code, code ? code + cd_scan_bytes(index->codebook) : NULL, 1};
+        items[i] =
+            (cd_item){ids[i], i, code, code ? code + cd_scan_bytes(index->codebook) : NULL, 1};
     }
     size_t distinct = cd_sort_items(items, count);
     cd_status status = codes && count && (distinct < count || items[0].id < 0) ? CD_INVALID : CD_OK;
@@ -211,26 +235,32 @@ static cd_status change(cd_index *index, const int64_t *ids, const uint8_t *code
     return status;
 }
 
-cd_status cd_index_add(cd_index *index, const int64_t *ids, const float *vectors, size_t count, size_t dim, const cd_model *model) {
+cd_status cd_index_add(cd_index *index, const int64_t *ids, const float *vectors, size_t count,
+                       size_t dim, const cd_model *model) {
     size_t code_bytes = cd_code_bytes(index->codebook);
     uint8_t *codes = cd_allocate(count, code_bytes);
     cd_status status = codes ? CD_OK : CD_MEMORY;
-    for (size_t i = 0; i < count && !status; i++) status = cd_encode(index->codebook, vectors + i * dim, dim, codes + i * code_bytes);
+    for (size_t i = 0; i < count && !status; i++)
+        status = cd_encode(index->codebook, vectors + i * dim, dim, codes + i * code_bytes);
     if (!status) status = change(index, ids, codes, count, model);
     free(codes);
     return status;
 }
 
-cd_status cd_index_remove(cd_index *index, const int64_t *ids, size_t count) { return change(index, ids, NULL, count, NULL); }
+cd_status cd_index_remove(cd_index *index, const int64_t *ids, size_t count) {
+    return change(index, ids, NULL, count, NULL);
+}
 
-/* The folder may be new, empty, or hold what a creation with this codebook left when it was stopped. */
+/* The folder may be new, empty, or hold what a creation with this codebook left when it was
+ * stopped. */
 static cd_status check_vacant(const char *path, const cd_codebook *codebook) {
     DIR *folder = opendir(path);
     if (!folder) return CD_IO;
     cd_status status = CD_OK;
     for (struct dirent *entry; !status && (entry = readdir(folder));) {
-        const cd_bytes *ours = !strcmp(entry->d_name, "codebook.u8") ? &codebook->centroids
-                               : !strcmp(entry->d_name, "codebook.bin") ? &codebook->transforms : NULL;
+        const cd_bytes *ours = !strcmp(entry->d_name, "codebook.u8")    ? &codebook->centroids
+                               : !strcmp(entry->d_name, "codebook.bin") ? &codebook->transforms
+                                                                        : NULL;
         cd_bytes there = {0};
         if (ours) status = cd_read_file(path, entry->d_name, &there);
         bool same = ours && there.size == ours->size && !memcmp(there.data, ours->data, ours->size);
@@ -241,13 +271,15 @@ static cd_status check_vacant(const char *path, const cd_codebook *codebook) {
     return status;
 }
 
-cd_status cd_index_create(const char *folder, const cd_codebook *codebook, const cd_model *model, cd_index **index) {
+cd_status cd_index_create(const char *folder, const cd_codebook *codebook, const cd_model *model,
+                          cd_index **index) {
     uint8_t journal[CD_HEADER + CD_IDENTITY] = {0};
     char parent[CD_PATH];
     struct timeval now;
     *index = NULL;
     if (model) CD_TRY(name_model(journal + CD_HEADER, model));
-    memcpy(journal + CD_HEADER + 2 * CD_NAME, codebook->transforms.data + codebook->transforms.size - 4, 4);
+    memcpy(journal + CD_HEADER + 2 * CD_NAME,
+           codebook->transforms.data + codebook->transforms.size - 4, 4);
     CD_TRY(cd_path(parent, folder, ".."));
     if (mkdir(folder, 0777) && errno != EEXIST) return CD_IO;
     /* A lock on the folder itself keeps two creations apart, and leaves no file in a stranger's. */
@@ -256,7 +288,9 @@ cd_status cd_index_create(const char *folder, const cd_codebook *codebook, const
     gettimeofday(&now, NULL);
     if (!status) status = cd_replace_file(folder, "codebook.u8", codebook->centroids);
     if (!status) status = cd_replace_file(folder, "codebook.bin", codebook->transforms);
-    if (!status) status = write_journal(folder, (cd_bytes){journal, sizeof journal}, cd_crc32(0, &now, sizeof now));
+    if (!status)
+        status = write_journal(folder, (cd_bytes){journal, sizeof journal},
+                               cd_crc32(0, &now, sizeof now));
     if (!status) status = cd_sync_folder(parent);
     if (lock >= 0) close(lock);
     return status ? status : cd_index_open(folder, index);

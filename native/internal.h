@@ -26,10 +26,10 @@
 #define CD_MOST_DIMS 8192
 #define CD_PATH 4096
 
-#define CD_TRY(call)                          \
-    do {                                      \
-        cd_status tried_ = (call);            \
-        if (tried_ != CD_OK) return tried_;   \
+#define CD_TRY(call)                                                                               \
+    do {                                                                                           \
+        cd_status tried_ = (call);                                                                 \
+        if (tried_ != CD_OK) return tried_;                                                        \
     } while (0)
 
 static inline uint32_t cd_u32(const uint8_t *at) {
@@ -48,7 +48,9 @@ static inline uint64_t cd_aligned(uint64_t size) {
     return (size + CD_ALIGNMENT - 1) / CD_ALIGNMENT * CD_ALIGNMENT;
 }
 
-static inline bool cd_bit(const uint8_t *bits, size_t at) { return bits && bits[at >> 3] >> (at & 7) & 1; }
+static inline bool cd_bit(const uint8_t *bits, size_t at) {
+    return bits && bits[at >> 3] >> (at & 7) & 1;
+}
 
 /* ---- bytes.c ---- */
 
@@ -106,7 +108,9 @@ struct cd_codebook {
 /* Takes over both buffers, which come from malloc, even if it fails. */
 cd_status cd_codebook_parse(cd_bytes centroids, cd_bytes transforms, cd_codebook **codebook);
 
-static inline size_t cd_scan_bytes(const cd_codebook *codebook) { return codebook->scan.subspaces / 2; }
+static inline size_t cd_scan_bytes(const cd_codebook *codebook) {
+    return codebook->scan.subspaces / 2;
+}
 
 /* ---- kernel_*.c: the hot loops, once for each kind of CPU ---- */
 
@@ -126,13 +130,15 @@ static inline uint64_t cd_key(uint16_t score, uint64_t place) {
 typedef struct {
     const char *name;
     /* out[r] = matrix[r] . vector */
-    void (*project)(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector, int32_t *out);
+    void (*project)(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector,
+                    int32_t *out);
     /* out[c] = sum over the slots s of weights[s] * (centroids[s][c] - 128) */
-    void (*table)(const uint8_t *centroids, size_t slots, size_t size, const int16_t *weights, int32_t *out);
+    void (*table)(const uint8_t *centroids, size_t slots, size_t size, const int16_t *weights,
+                  int32_t *out);
     /* Append the positions of `blocks` blocks that reach the floor. `lut` is [bytes, 2, 16], with
      * entries up to 127. There is room for all. */
-    void (*scan)(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut, uint64_t place,
-                 cd_candidates *candidates);
+    void (*scan)(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut,
+                 uint64_t place, cd_candidates *candidates);
 } cd_kernel;
 
 extern const cd_kernel cd_portable;
@@ -168,8 +174,8 @@ typedef struct {
     size_t part_count, k, shortlist, probes;
 } cd_plan;
 
-cd_status cd_search(const cd_plan *plan, const float *queries, size_t count, int threads, float *scores,
-                    int64_t *ids);
+cd_status cd_search(const cd_plan *plan, const float *queries, size_t count, int threads,
+                    float *scores, int64_t *ids);
 
 /* ---- shortlist.c ---- */
 

@@ -9,9 +9,12 @@
 
 INLINE __m256i load(const void *at) { return _mm256_loadu_si256(at); }
 
-INLINE __m256i load_twice(const void *at) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(at)); }
+INLINE __m256i load_twice(const void *at) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128(at));
+}
 
-static AVX2 void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector, int32_t *out) {
+static AVX2 void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector,
+                         int32_t *out) {
     size_t r = 0;
     for (; dim % 16 == 0 && r + 4 <= rows; r += 4, matrix += 4 * dim) {
         __m256i a = _mm256_setzero_si256(), b = a, c = a, d = a;
@@ -23,14 +26,16 @@ static AVX2 void project(const int16_t *matrix, size_t rows, size_t dim, const i
             d = _mm256_add_epi32(d, _mm256_madd_epi16(x, load(matrix + 3 * dim + i)));
         }
         __m256i sums = _mm256_hadd_epi32(_mm256_hadd_epi32(a, b), _mm256_hadd_epi32(c, d));
-        __m128i total = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+        __m128i total =
+            _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
         _mm_storeu_si128((void *)(out + r), total);
     }
     cd_portable.project(matrix, rows - r, dim, vector, out + r);
 }
 
 /* Two slots at a time: their bytes are interleaved, and one multiply-add takes both weights. */
-static AVX2 void table(const uint8_t *centroids, size_t slots, size_t size, const int16_t *weights, int32_t *out) {
+static AVX2 void table(const uint8_t *centroids, size_t slots, size_t size, const int16_t *weights,
+                       int32_t *out) {
     if (size % 32) {
         cd_portable.table(centroids, slots, size, weights, out);
         return;
@@ -44,9 +49,11 @@ static AVX2 void table(const uint8_t *centroids, size_t slots, size_t size, cons
             bool pair = slot + 1 < slots;
             __m256i first = load(centroids + slot * size + c);
             __m256i second = pair ? load(centroids + (slot + 1) * size + c) : zero;
-            __m256i both = pair ? _mm256_set1_epi32((int32_t)cd_u32((const uint8_t *)(weights + slot)))
-                                : _mm256_set1_epi16(weights[slot]);
-            __m256i low = _mm256_unpacklo_epi8(first, second), high = _mm256_unpackhi_epi8(first, second);
+            __m256i both =
+                pair ? _mm256_set1_epi32((int32_t)cd_u32((const uint8_t *)(weights + slot)))
+                     : _mm256_set1_epi16(weights[slot]);
+            __m256i low = _mm256_unpacklo_epi8(first, second),
+                    high = _mm256_unpackhi_epi8(first, second);
             s0 = _mm256_add_epi32(s0, _mm256_madd_epi16(both, _mm256_unpacklo_epi8(low, zero)));
             s1 = _mm256_add_epi32(s1, _mm256_madd_epi16(both, _mm256_unpackhi_epi8(low, zero)));
             s2 = _mm256_add_epi32(s2, _mm256_madd_epi16(both, _mm256_unpacklo_epi8(high, zero)));
@@ -59,21 +66,26 @@ static AVX2 void table(const uint8_t *centroids, size_t slots, size_t size, cons
     }
 }
 
-/* Bytes are summed in 16-bit lanes without widening them: `all` holds even + 256 * odd, and wraps. */
-INLINE void add_byte(const uint8_t *codes, __m256i low_table, __m256i high_table, __m256i *all, __m256i *odd) {
+/* Bytes are summed in 16-bit lanes without widening them: `all` holds even + 256 * odd, and wraps.
+ */
+INLINE void add_byte(const uint8_t *codes, __m256i low_table, __m256i high_table, __m256i *all,
+                     __m256i *odd) {
     const __m256i nibble = _mm256_set1_epi8(15);
     __m256i packed = load(codes);
     __m256i low = _mm256_shuffle_epi8(low_table, _mm256_and_si256(packed, nibble));
-    __m256i high = _mm256_shuffle_epi8(high_table, _mm256_and_si256(_mm256_srli_epi16(packed, 4), nibble));
+    __m256i high =
+        _mm256_shuffle_epi8(high_table, _mm256_and_si256(_mm256_srli_epi16(packed, 4), nibble));
     __m256i pair = _mm256_add_epi8(low, high);
     *all = _mm256_add_epi16(*all, pair);
     *odd = _mm256_add_epi16(*odd, _mm256_srli_epi16(pair, 8));
 }
 
-INLINE uint64_t *keep(__m256i all, __m256i odd, __m256i below_floor, uint64_t place, uint64_t *keys) {
+INLINE uint64_t *keep(__m256i all, __m256i odd, __m256i below_floor, uint64_t place,
+                      uint64_t *keys) {
     __m256i even = _mm256_sub_epi16(all, _mm256_slli_epi16(odd, 8));
-    uint32_t passed = ((uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi16(even, below_floor)) & 0x55555555u) |
-                      ((uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi16(odd, below_floor)) & 0xAAAAAAAAu);
+    uint32_t passed =
+        ((uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi16(even, below_floor)) & 0x55555555u) |
+        ((uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi16(odd, below_floor)) & 0xAAAAAAAAu);
     if (passed) {
         uint16_t sums[2][16];
         _mm256_storeu_si256((void *)sums[0], even);
@@ -87,8 +99,8 @@ INLINE uint64_t *keep(__m256i all, __m256i odd, __m256i below_floor, uint64_t pl
 }
 
 /* Two blocks at a time share the loads of the tables. */
-INLINE void scan_blocks(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut, uint64_t place,
-                        cd_candidates *candidates) {
+INLINE void scan_blocks(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut,
+                        uint64_t place, cd_candidates *candidates) {
     const __m256i below_floor = _mm256_set1_epi16((int16_t)(candidates->floor - 1));
     const size_t stride = bytes * CD_BLOCK;
     uint64_t *keys = candidates->keys + candidates->count;
@@ -109,9 +121,10 @@ INLINE void scan_blocks(const uint8_t *codes, size_t blocks, size_t bytes, const
     candidates->count = (size_t)(keys - candidates->keys);
 }
 
-static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut, uint64_t place,
-                      cd_candidates *candidates) {
-    if (bytes == 16) scan_blocks(codes, blocks, 16, lut, place, candidates); /* The usual size, as a constant. */
+static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut,
+                      uint64_t place, cd_candidates *candidates) {
+    if (bytes == 16)
+        scan_blocks(codes, blocks, 16, lut, place, candidates); /* The usual size, as a constant. */
     else scan_blocks(codes, blocks, bytes, lut, place, candidates);
 }
 

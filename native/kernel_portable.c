@@ -2,7 +2,8 @@
 #include "internal.h"
 
 /* Sums are unsigned so that a damaged file makes them wrap, as SIMD does, and nothing worse. */
-static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector, int32_t *out) {
+static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector,
+                    int32_t *out) {
     for (size_t r = 0; r < rows; r++, matrix += dim) {
         uint32_t sum = 0;
         for (size_t i = 0; i < dim; i++) sum += (uint32_t)(matrix[i] * vector[i]);
@@ -10,8 +11,8 @@ static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_
     }
 }
 
-static void table(const uint8_t *restrict centroids, size_t slots, size_t size, const int16_t *weights,
-                  int32_t *restrict out) {
+static void table(const uint8_t *restrict centroids, size_t slots, size_t size,
+                  const int16_t *weights, int32_t *restrict out) {
     memset(out, 0, size * sizeof *out);
     for (size_t slot = 0; slot < slots; slot++, centroids += size) {
         int16_t weight = weights[slot];
@@ -19,14 +20,16 @@ static void table(const uint8_t *restrict centroids, size_t slots, size_t size, 
     }
 }
 
-static void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut, uint64_t place,
-                 cd_candidates *candidates) {
+static void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut,
+                 uint64_t place, cd_candidates *candidates) {
     for (size_t block = 0; block < blocks; block++, place += CD_BLOCK) {
         uint16_t sums[CD_BLOCK] = {0};
         for (size_t j = 0; j < bytes; j++, codes += CD_BLOCK)
-            for (int i = 0; i < CD_BLOCK; i++) sums[i] += lut[32 * j + (codes[i] & 15)] + lut[32 * j + 16 + (codes[i] >> 4)];
+            for (int i = 0; i < CD_BLOCK; i++)
+                sums[i] += lut[32 * j + (codes[i] & 15)] + lut[32 * j + 16 + (codes[i] >> 4)];
         for (int i = 0; i < CD_BLOCK; i++)
-            if (sums[i] >= candidates->floor) candidates->keys[candidates->count++] = cd_key(sums[i], place + i);
+            if (sums[i] >= candidates->floor)
+                candidates->keys[candidates->count++] = cd_key(sums[i], place + i);
     }
 }
 

@@ -25,11 +25,13 @@ static bool make_filter(int from, int to, filter *f) {
     f->count = f->first + to;
     for (int i = 0; i < to; i++) {
         double centre = (i + 0.5) * scale, total = 0;
-        int first = (int)fmax(centre - 2 * width + 0.5, 0), end = (int)fmin(centre + 2 * width + 0.5, from);
+        int first = (int)fmax(centre - 2 * width + 0.5, 0),
+            end = (int)fmin(centre + 2 * width + 0.5, from);
         for (int x = first; x < end; x++) total += cubic((x - centre + 0.5) / width);
         for (int x = first; x < end; x++) {
             double weight = cubic((x - centre + 0.5) / width) / total;
-            f->weights[(size_t)i * f->taps + (x - first)] = (int32_t)lround(weight * (1 << FRACTION));
+            f->weights[(size_t)i * f->taps + (x - first)] =
+                (int32_t)lround(weight * (1 << FRACTION));
         }
         f->first[i] = first;
         f->count[i] = end - first;
@@ -44,18 +46,23 @@ static inline void apply(const filter *f, int i, const uint8_t *line, size_t ste
     line += f->first[i] * step;
     for (int tap = 0; tap < f->count[i]; tap++)
         for (int c = 0; c < 3; c++) sums[c] += line[tap * step + c] * weights[tap];
-    for (int c = 0; c < 3; c++) out[c] = sums[c] < 0 ? 0 : sums[c] >> FRACTION > 255 ? 255 : (uint8_t)(sums[c] >> FRACTION);
+    for (int c = 0; c < 3; c++)
+        out[c] = sums[c] < 0 ? 0 : sums[c] >> FRACTION > 255 ? 255 : (uint8_t)(sums[c] >> FRACTION);
 }
 
-cd_status cd_resize(const uint8_t *pixels, int width, int height, size_t stride, int channels, uint8_t *out, int size) {
-    if (width < 1 || height < 1 || size < 1 || width > MOST_SIDE || height > MOST_SIDE || size > 4096) return CD_INVALID;
+cd_status cd_resize(const uint8_t *pixels, int width, int height, size_t stride, int channels,
+                    uint8_t *out, int size) {
+    if (width < 1 || height < 1 || size < 1 || width > MOST_SIDE || height > MOST_SIDE ||
+        size > 4096)
+        return CD_INVALID;
     if ((channels != 3 && channels != 4) || stride < (size_t)width * channels) return CD_INVALID;
     filter across = {0}, down = {0};
     size_t row = 3 * (size_t)size;
     uint8_t *narrow = cd_allocate(height, row);
     bool ready = narrow && make_filter(width, size, &across) && make_filter(height, size, &down);
     for (int y = 0; ready && y < height; y++)
-        for (int x = 0; x < size; x++) apply(&across, x, pixels + y * stride, channels, narrow + y * row + 3 * x);
+        for (int x = 0; x < size; x++)
+            apply(&across, x, pixels + y * stride, channels, narrow + y * row + 3 * x);
     for (int y = 0; ready && y < size; y++)
         for (int x = 0; x < size; x++) apply(&down, y, narrow + 3 * x, row, out + y * row + 3 * x);
     void *held[] = {narrow, across.first, across.weights, down.first, down.weights};

@@ -23,7 +23,8 @@ typedef struct {
     int16_t *rounded, *weights;
     int32_t *by_axis, *fine_tables, *cell_scores, scan_tables[2 * CD_MOST_SCAN_BYTES][16];
     uint8_t lut[2 * CD_MOST_SCAN_BYTES][16];
-    int64_t lut_step, lut_base; /* `lut_base + lut_step * sum` is never below the scan layer's score */
+    int64_t lut_step,
+        lut_base; /* `lut_base + lut_step * sum` is never below the scan layer's score */
     uint64_t *cell_keys;
     cd_range *ranges;
     hit *heap; /* the worst of the best k is first */
@@ -31,7 +32,8 @@ typedef struct {
 } query;
 
 /* To the nearest integer, ties to even, as NumPy's rint. Far quicker than libm's where there is no
- * instruction for it. The store keeps a compiler from fusing the addition with a product before it. */
+ * instruction for it. The store keeps a compiler from fusing the addition with a product before it.
+ */
 static inline int16_t round_even(const double *value) {
     double shifted = *(const volatile double *)value + 6755399441055744.0;
     return (int16_t)cd_u64((const uint8_t *)&shifted);
@@ -51,7 +53,8 @@ static void weigh(query *q, const float *vector) {
     for (int l = 0; l < 2; l++)
         for (size_t slot = 0; slot < layers[l]->slots; slot++) {
             uint32_t axis = layers[l]->axes[slot];
-            double weight = q->by_axis[axis] * (double)book->decoder_scales[axis] * layers[l]->steps[slot];
+            double weight =
+                q->by_axis[axis] * (double)book->decoder_scales[axis] * layers[l]->steps[slot];
             q->real[slots++] = weight;
             largest = fabs(weight) > largest ? fabs(weight) : largest;
         }
@@ -60,13 +63,16 @@ static void weigh(query *q, const float *vector) {
     for (size_t slot = 0; slot < slots; slot++) q->real[slot] /= step;
     for (size_t slot = 0; slot < slots; slot++) q->weights[slot] = round_even(q->real + slot);
     q->unit = step * (length / ROW_LENGTH);
-    q->offset = q->by_axis[book->axes] * (double)book->decoder_scales[book->axes] * (length / ROW_LENGTH);
+    q->offset =
+        q->by_axis[book->axes] * (double)book->decoder_scales[book->axes] * (length / ROW_LENGTH);
 }
 
-static void fill_tables(const cd_kernel *kernel, const cd_layer *layer, const int16_t *weights, int32_t *tables) {
+static void fill_tables(const cd_kernel *kernel, const cd_layer *layer, const int16_t *weights,
+                        int32_t *tables) {
     for (size_t j = 0; j < layer->subspaces; j++) {
         size_t first = layer->bounds[j], slots = layer->bounds[j + 1] - first;
-        kernel->table(layer->centroids + first * layer->size, slots, layer->size, weights + first, tables + j * layer->size);
+        kernel->table(layer->centroids + first * layer->size, slots, layer->size, weights + first,
+                      tables + j * layer->size);
     }
 }
 
@@ -77,7 +83,8 @@ static void fill_lut(query *q) {
     q->lut_base = 0;
     for (size_t j = 0; j < subspaces; j++) {
         int32_t lowest = INT32_MAX;
-        for (int c = 0; c < 16; c++) lowest = q->scan_tables[j][c] < lowest ? q->scan_tables[j][c] : lowest;
+        for (int c = 0; c < 16; c++)
+            lowest = q->scan_tables[j][c] < lowest ? q->scan_tables[j][c] : lowest;
         for (int c = 0; c < 16; c++) {
             heights[j][c] = (uint32_t)q->scan_tables[j][c] - (uint32_t)lowest;
             tallest = heights[j][c] > tallest ? heights[j][c] : tallest;
@@ -100,9 +107,11 @@ static size_t choose_ranges(query *q) {
             q->ranges[count++] = (cd_range){p, 0, part->count};
             continue;
         }
-        plan->kernel->table(part->centroids, plan->codebook->scan.slots, part->partitions, q->weights, q->cell_scores);
+        plan->kernel->table(part->centroids, plan->codebook->scan.slots, part->partitions,
+                            q->weights, q->cell_scores);
         for (uint32_t c = 0; c < part->partitions; c++)
-            q->cell_keys[cells++] = (uint64_t)((uint32_t)q->cell_scores[c] ^ 0x80000000u) << 32 | ~(p << 16 | c);
+            q->cell_keys[cells++] =
+                (uint64_t)((uint32_t)q->cell_scores[c] ^ 0x80000000u) << 32 | ~(p << 16 | c);
     }
     size_t probes = plan->probes < cells ? plan->probes : cells;
     if (probes) cd_select(q->cell_keys, cells, probes);
@@ -128,21 +137,28 @@ static void sink(hit *heap, size_t size, hit item) {
 static void offer(query *q, hit item) {
     if (q->hits < q->plan->k) {
         size_t at = q->hits++;
-        for (; at && worse(item, q->heap[(at - 1) / 2]); at = (at - 1) / 2) q->heap[at] = q->heap[(at - 1) / 2];
+        for (; at && worse(item, q->heap[(at - 1) / 2]); at = (at - 1) / 2)
+            q->heap[at] = q->heap[(at - 1) / 2];
         q->heap[at] = item;
     } else if (worse(q->heap[0], item)) sink(q->heap, q->hits, item);
 }
 
-/* `bound` is at least the scan layer's score, whose bytes lie far apart and are read only if needed. */
-static inline void score(query *q, const cd_part *part, uint32_t position, uint32_t row, int64_t bound) {
-    size_t bytes = q->plan->codebook->fine.subspaces, scan_bytes = cd_scan_bytes(q->plan->codebook), j = 0;
+/* `bound` is at least the scan layer's score, whose bytes lie far apart and are read only if
+ * needed. */
+static inline void score(query *q, const cd_part *part, uint32_t position, uint32_t row,
+                         int64_t bound) {
+    size_t bytes = q->plan->codebook->fine.subspaces, scan_bytes = cd_scan_bytes(q->plan->codebook),
+           j = 0;
     const uint8_t *code = part->fine + row * bytes;
     const int32_t *tables = q->fine_tables;
     int32_t sum = 0, other = 0;
-    for (; j + 8 <= bytes; j += 8, tables += 2048) { /* Loads are the limit, so four bytes come in one. */
+    for (; j + 8 <= bytes;
+         j += 8, tables += 2048) { /* Loads are the limit, so four bytes come in one. */
         uint32_t a = cd_u32(code + j), b = cd_u32(code + j + 4);
-        sum += tables[a & 255] + (tables + 256)[a >> 8 & 255] + (tables + 512)[a >> 16 & 255] + (tables + 768)[a >> 24];
-        other += (tables + 1024)[b & 255] + (tables + 1280)[b >> 8 & 255] + (tables + 1536)[b >> 16 & 255] + (tables + 1792)[b >> 24];
+        sum += tables[a & 255] + (tables + 256)[a >> 8 & 255] + (tables + 512)[a >> 16 & 255] +
+               (tables + 768)[a >> 24];
+        other += (tables + 1024)[b & 255] + (tables + 1280)[b >> 8 & 255] +
+                 (tables + 1536)[b >> 16 & 255] + (tables + 1792)[b >> 24];
     }
     for (sum += other; j < bytes; j++, tables += 256) sum += tables[code[j]];
     if (q->hits == q->plan->k && sum + bound < q->heap[0].score) return;
@@ -167,7 +183,8 @@ static cd_status score_shortlist(query *q, int threads) {
     for (size_t i = 0; i < best.count; i++) {
         uint32_t position;
         const cd_part *part;
-        if (i + 2 * AHEAD < best.count && (part = locate(plan, best.keys[i + 2 * AHEAD], &position))->partitions)
+        if (i + 2 * AHEAD < best.count &&
+            (part = locate(plan, best.keys[i + 2 * AHEAD], &position))->partitions)
             PREFETCH(part->rows + position);
         if (i + AHEAD < best.count) {
             part = locate(plan, best.keys[i + AHEAD], &position);
@@ -176,7 +193,8 @@ static cd_status score_shortlist(query *q, int threads) {
             PREFETCH(code + bytes - 1);
         }
         part = locate(plan, best.keys[i], &position);
-        score(q, part, position, cd_row_at(part, position), q->lut_base + q->lut_step * (int64_t)(best.keys[i] >> 48));
+        score(q, part, position, cd_row_at(part, position),
+              q->lut_base + q->lut_step * (int64_t)(best.keys[i] >> 48));
     }
     free(best.keys);
     return CD_OK;
@@ -234,12 +252,14 @@ static cd_status answer_share(void *context, int thread, int threads) {
     cd_status status = CD_OK;
     for (size_t i = 0; i < sizeof held / sizeof *held; i++) status = held[i] ? status : CD_MEMORY;
     for (size_t i = thread; i < job->count && !status; i += threads)
-        status = answer(&q, job->queries + i * dim, job->threads_each, job->scores + i * plan->k, job->ids + i * plan->k);
+        status = answer(&q, job->queries + i * dim, job->threads_each, job->scores + i * plan->k,
+                        job->ids + i * plan->k);
     for (size_t i = 0; i < sizeof held / sizeof *held; i++) free(held[i]);
     return status;
 }
 
-cd_status cd_search(const cd_plan *plan, const float *queries, size_t count, int threads, float *scores, int64_t *ids) {
+cd_status cd_search(const cd_plan *plan, const float *queries, size_t count, int threads,
+                    float *scores, int64_t *ids) {
     if (!plan->k || !plan->shortlist || plan->part_count > 0xFFFF || threads < 1) return CD_INVALID;
     if (!cd_finite(queries, count * plan->codebook->dim)) return CD_INVALID;
     threads = threads < CD_MOST_THREADS ? threads : CD_MOST_THREADS;

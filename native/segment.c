@@ -6,7 +6,8 @@
 
 static int by_id(const void *left, const void *right) {
     const cd_item *a = left, *b = right;
-    return a->id != b->id ? (a->id > b->id) - (a->id < b->id) : (a->order > b->order) - (a->order < b->order);
+    return a->id != b->id ? (a->id > b->id) - (a->id < b->id)
+                          : (a->order > b->order) - (a->order < b->order);
 }
 
 size_t cd_sort_items(cd_item *items, size_t count) {
@@ -17,12 +18,16 @@ size_t cd_sort_items(cd_item *items, size_t count) {
     return kept;
 }
 
-cd_status cd_segment_build(const cd_codebook *codebook, const cd_item *items, size_t count, cd_bytes *file) {
+cd_status cd_segment_build(const cd_codebook *codebook, const cd_item *items, size_t count,
+                           cd_bytes *file) {
     uint64_t rows = 0, scan_bytes = cd_scan_bytes(codebook), fine_bytes = codebook->fine.subspaces;
     for (size_t i = 0; i < count; i++) rows += items[i].scan != NULL;
-    uint64_t fine = CD_ALIGNMENT + cd_aligned(8 * rows), blocks = fine + cd_aligned(rows * fine_bytes);
-    uint64_t size = blocks + cd_aligned((rows + CD_BLOCK - 1) / CD_BLOCK * CD_BLOCK * scan_bytes) + cd_aligned(4);
-    if (rows > UINT32_MAX || size > SIZE_MAX || !(file->data = calloc((size_t)size, 1))) return CD_MEMORY;
+    uint64_t fine = CD_ALIGNMENT + cd_aligned(8 * rows),
+             blocks = fine + cd_aligned(rows * fine_bytes);
+    uint64_t size = blocks + cd_aligned((rows + CD_BLOCK - 1) / CD_BLOCK * CD_BLOCK * scan_bytes) +
+                    cd_aligned(4);
+    if (rows > UINT32_MAX || size > SIZE_MAX || !(file->data = calloc((size_t)size, 1)))
+        return CD_MEMORY;
     file->size = (size_t)size;
 
     size_t row = 0;
@@ -31,10 +36,12 @@ cd_status cd_segment_build(const cd_codebook *codebook, const cd_item *items, si
         memcpy(file->data + CD_ALIGNMENT + 8 * row, &item->id, 8);
         memcpy(file->data + fine + row * fine_bytes, item->fine, fine_bytes);
         for (size_t j = 0; j < scan_bytes; j++)
-            file->data[blocks + (row / CD_BLOCK * scan_bytes + j) * CD_BLOCK + row % CD_BLOCK] = item->scan[j * item->scan_stride];
+            file->data[blocks + (row / CD_BLOCK * scan_bytes + j) * CD_BLOCK + row % CD_BLOCK] =
+                item->scan[j * item->scan_stride];
         row++;
     }
-    uint32_t fields[] = {(uint32_t)rows, 0, cd_crc32(0, file->data + CD_ALIGNMENT, file->size - CD_ALIGNMENT)};
+    uint32_t fields[] = {(uint32_t)rows, 0,
+                         cd_crc32(0, file->data + CD_ALIGNMENT, file->size - CD_ALIGNMENT)};
     memcpy(file->data, "CDSEGMNT", 8);
     memcpy(file->data + 8, fields, sizeof fields);
     uint32_t checksum = cd_crc32(0, file->data, 20);
@@ -44,13 +51,16 @@ cd_status cd_segment_build(const cd_codebook *codebook, const cd_item *items, si
 
 cd_status cd_segment_parse(const cd_codebook *codebook, cd_segment *segment) {
     cd_bytes file = segment->file;
-    if (file.size < CD_ALIGNMENT || memcmp(file.data, "CDSEGMNT", 8) || !cd_sealed((cd_bytes){file.data, 24})) return CD_DAMAGED;
+    if (file.size < CD_ALIGNMENT || memcmp(file.data, "CDSEGMNT", 8) ||
+        !cd_sealed((cd_bytes){file.data, 24}))
+        return CD_DAMAGED;
     cd_sections sections = {file, CD_ALIGNMENT, false};
     cd_part part = {.count = cd_u32(file.data + 8), .partitions = cd_u32(file.data + 12)};
     if (part.partitions > (codebook->scan.subspaces ? 0xFFFFu : 0)) return CD_DAMAGED;
     part.ids = cd_take(&sections, part.count, 8);
     part.fine = cd_take(&sections, part.count, codebook->fine.subspaces);
-    part.blocks = cd_take(&sections, ((uint64_t)part.count + CD_BLOCK - 1) / CD_BLOCK, CD_BLOCK * cd_scan_bytes(codebook));
+    part.blocks = cd_take(&sections, ((uint64_t)part.count + CD_BLOCK - 1) / CD_BLOCK,
+                          CD_BLOCK * cd_scan_bytes(codebook));
     part.starts = cd_take(&sections, part.partitions + 1, 4);
     part.centroids = cd_take(&sections, codebook->scan.slots, part.partitions);
     part.rows = cd_take(&sections, part.partitions ? part.count : 0, 4);
@@ -64,7 +74,8 @@ cd_status cd_segment_parse(const cd_codebook *codebook, cd_segment *segment) {
 
 bool cd_segment_intact(const cd_segment *segment) {
     cd_bytes file = segment->file;
-    return cd_crc32(0, file.data + CD_ALIGNMENT, file.size - CD_ALIGNMENT) == cd_u32(file.data + 16);
+    return cd_crc32(0, file.data + CD_ALIGNMENT, file.size - CD_ALIGNMENT) ==
+           cd_u32(file.data + 16);
 }
 
 bool cd_part_find(const cd_part *part, int64_t id, uint32_t *row) {
@@ -94,6 +105,7 @@ cd_status cd_segment_kill(cd_segment *segment, uint32_t row) {
 }
 
 void cd_segment_name(char name[CD_FILE_NAME], uint64_t number, uint64_t dead_generation) {
-    if (dead_generation) snprintf(name, CD_FILE_NAME, "%" PRIu64 "-%" PRIu64 ".dead", number, dead_generation);
+    if (dead_generation)
+        snprintf(name, CD_FILE_NAME, "%" PRIu64 "-%" PRIu64 ".dead", number, dead_generation);
     else snprintf(name, CD_FILE_NAME, "%" PRIu64 ".segment", number);
 }

@@ -1,8 +1,8 @@
 /* The scan: the best rows by their 4-bit codes alone. The result does not depend on the threads. */
 #include "internal.h"
 
-#define RUN 32            /* blocks scanned between two looks at the candidates */
-#define SAMPLED 16        /* the guess at the floor reads one block in so many */
+#define RUN 32              /* blocks scanned between two looks at the candidates */
+#define SAMPLED 16          /* the guess at the floor reads one block in so many */
 #define FOR_A_THREAD 400000 /* rows that repay starting a thread */
 
 void cd_select(uint64_t *keys, size_t count, size_t keep) {
@@ -42,13 +42,15 @@ typedef struct {
 } scanning;
 
 /* Scan `blocks` blocks of a range, and drop the rows that are dead or lie outside the range. */
-static void scan_run(const scanning *job, const cd_range *range, size_t block, size_t blocks, size_t keep,
-                     cd_candidates *found) {
+static void scan_run(const scanning *job, const cd_range *range, size_t block, size_t blocks,
+                     size_t keep, cd_candidates *found) {
     const cd_part *part = &job->plan->parts[range->part];
     size_t bytes = cd_scan_bytes(job->plan->codebook), kept = found->count;
     uint64_t place = (uint64_t)range->part << 32 | block * CD_BLOCK;
-    job->plan->kernel->scan(part->blocks + block * bytes * CD_BLOCK, blocks, bytes, job->lut, place, found);
-    if (part->dead || block * CD_BLOCK < range->start || (block + blocks) * CD_BLOCK > range->stop) {
+    job->plan->kernel->scan(part->blocks + block * bytes * CD_BLOCK, blocks, bytes, job->lut, place,
+                            found);
+    if (part->dead || block * CD_BLOCK < range->start ||
+        (block + blocks) * CD_BLOCK > range->stop) {
         for (size_t i = kept; i < found->count; i++) {
             uint32_t position = ~(uint32_t)found->keys[i];
             bool inside = position >= range->start && position < range->stop;
@@ -60,9 +62,12 @@ static void scan_run(const scanning *job, const cd_range *range, size_t block, s
     if (found->count >= 3 * keep) trim(found, keep);
 }
 
-static size_t end_block(const cd_range *range) { return ((size_t)range->stop + CD_BLOCK - 1) / CD_BLOCK; }
+static size_t end_block(const cd_range *range) {
+    return ((size_t)range->stop + CD_BLOCK - 1) / CD_BLOCK;
+}
 
-/* Each thread takes an equal stretch of every range, or every so many of the ranges if they are short. */
+/* Each thread takes an equal stretch of every range, or every so many of the ranges if they are
+ * short. */
 static cd_status scan_share(void *context, int thread, int threads) {
     scanning *job = context;
     cd_candidates found = job->found[thread]; /* A copy, so that threads share no cache line. */
@@ -74,7 +79,8 @@ static cd_status scan_share(void *context, int thread, int threads) {
             end = first + (size_t)((uint64_t)length * (thread + 1) / threads);
         } else if (r % threads != (size_t)thread) continue;
         for (; block < end; block += RUN)
-            scan_run(job, &job->ranges[r], block, end - block < RUN ? end - block : RUN, job->plan->shortlist, &found);
+            scan_run(job, &job->ranges[r], block, end - block < RUN ? end - block : RUN,
+                     job->plan->shortlist, &found);
     }
     job->found[thread] = found;
     return CD_OK;
@@ -91,32 +97,37 @@ static uint16_t guess_floor(scanning *job, uint64_t rows) {
     for (size_t r = 0; r < job->range_count; r++) {
         size_t block = job->ranges[r].start / CD_BLOCK + skip, end = end_block(&job->ranges[r]);
         for (; block < end; block += sampled * piece)
-            scan_run(job, &job->ranges[r], block, end - block < piece ? end - block : piece, keep, &found);
+            scan_run(job, &job->ranges[r], block, end - block < piece ? end - block : piece, keep,
+                     &found);
         skip = block - end;
     }
     trim(&found, keep);
     return found.floor;
 }
 
-cd_status cd_shortlist(const cd_plan *plan, const cd_range *ranges, size_t range_count, const uint8_t *lut,
-                       int threads, cd_candidates *best) {
+cd_status cd_shortlist(const cd_plan *plan, const cd_range *ranges, size_t range_count,
+                       const uint8_t *lut, int threads, cd_candidates *best) {
     scanning job;
     job.plan = plan, job.ranges = ranges, job.range_count = range_count, job.lut = lut;
     uint64_t rows = 0, room = 3 * (uint64_t)plan->shortlist + RUN * CD_BLOCK;
     for (size_t r = 0; r < range_count; r++) rows += ranges[r].stop - ranges[r].start;
-    if (rows / FOR_A_THREAD < (uint64_t)threads) threads = rows < FOR_A_THREAD ? 1 : (int)(rows / FOR_A_THREAD);
+    if (rows / FOR_A_THREAD < (uint64_t)threads)
+        threads = rows < FOR_A_THREAD ? 1 : (int)(rows / FOR_A_THREAD);
     if (!(best->keys = cd_allocate(room * threads, sizeof(uint64_t)))) return CD_MEMORY;
 
     job.found[0].keys = best->keys;
     for (uint16_t floor = guess_floor(&job, rows);; floor = 0) {
-        for (int t = 0; t < threads; t++) job.found[t] = (cd_candidates){best->keys + t * room, 0, floor};
+        for (int t = 0; t < threads; t++)
+            job.found[t] = (cd_candidates){best->keys + t * room, 0, floor};
         cd_parallel(threads, scan_share, &job);
         best->count = job.found[0].count;
         for (int t = 1; t < threads; t++) {
-            memmove(best->keys + best->count, job.found[t].keys, job.found[t].count * sizeof(uint64_t));
+            memmove(best->keys + best->count, job.found[t].keys,
+                    job.found[t].count * sizeof(uint64_t));
             best->count += job.found[t].count;
         }
-        if (floor == 0 || best->count >= plan->shortlist) break; /* Otherwise the guess was too high. */
+        if (floor == 0 || best->count >= plan->shortlist)
+            break; /* Otherwise the guess was too high. */
     }
     trim(best, plan->shortlist);
     return CD_OK;

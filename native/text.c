@@ -12,15 +12,18 @@ enum { OTHER, LETTER, NUMBER, SPACE };
 struct cd_text {
     cd_bytes tables, embeddings;
     uint32_t vocabulary, merges, classes, replacements;
-    const uint32_t *pairs;    /* left << 16 | right, sorted */
-    const uint16_t *merged;   /* each pair's id, which is also its rank */
-    const uint32_t *runs;     /* first code point << 2 | class, sorted */
-    const uint32_t *replaced; /* [replacements, 4]: a code point, then up to three that stand for it */
+    const uint32_t *pairs;  /* left << 16 | right, sorted */
+    const uint16_t *merged; /* each pair's id, which is also its rank */
+    const uint32_t *runs;   /* first code point << 2 | class, sorted */
+    const uint32_t
+        *replaced; /* [replacements, 4]: a code point, then up to three that stand for it */
 };
 
 static cd_status parse(cd_text *text) {
     const uint8_t *header = text->tables.data;
-    if (text->tables.size < CD_ALIGNMENT || memcmp(header, "CDTOKENS", 8) || !cd_sealed(text->tables)) return CD_DAMAGED;
+    if (text->tables.size < CD_ALIGNMENT || memcmp(header, "CDTOKENS", 8) ||
+        !cd_sealed(text->tables))
+        return CD_DAMAGED;
     if (cd_u32(header + 8) != 1) return CD_VERSION;
     cd_sections sections = {text->tables, CD_ALIGNMENT, false};
     text->vocabulary = cd_u32(header + 12);
@@ -28,7 +31,8 @@ static cd_status parse(cd_text *text) {
     text->merged = cd_take(&sections, text->merges, 2);
     text->runs = cd_take(&sections, text->classes = cd_u32(header + 20), 4);
     text->replaced = cd_take(&sections, text->replacements = cd_u32(header + 24), 16);
-    if (sections.failed || text->vocabulary < 514 || text->vocabulary >= NO_MERGE) return CD_DAMAGED;
+    if (sections.failed || text->vocabulary < 514 || text->vocabulary >= NO_MERGE)
+        return CD_DAMAGED;
     for (uint32_t i = 0; i < text->merges; i++)
         if (text->merged[i] >= text->vocabulary) return CD_DAMAGED;
     return text->embeddings.size % text->vocabulary ? CD_DAMAGED : CD_OK;

@@ -18,13 +18,15 @@ static void *run(void *argument) {
     return NULL;
 }
 
-cd_status cd_parallel(int count, cd_status (*work)(void *context, int i, int count), void *context) {
+cd_status cd_parallel(int count, cd_status (*work)(void *context, int i, int count),
+                      void *context) {
     job jobs[CD_MOST_THREADS];
     int started = 1;
     for (int i = 0; i < count; i++) jobs[i] = (job){work, context, i, count, CD_OK};
 #ifndef _WIN32
     pthread_t threads[CD_MOST_THREADS];
-    while (started < count && pthread_create(&threads[started], NULL, run, &jobs[started]) == 0) started++;
+    while (started < count && pthread_create(&threads[started], NULL, run, &jobs[started]) == 0)
+        started++;
 #endif
     for (int i = 0; i < count; i++)
         if (i == 0 || i >= started) run(&jobs[i]);

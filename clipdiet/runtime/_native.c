@@ -25,7 +25,9 @@ static PyObject *kernels(PyObject *self, PyObject *unused) {
                                    : Py_BuildValue("(ss)", fastest->name, cd_portable.name);
 }
 
-static void free_codebook(PyObject *capsule) { cd_codebook_close(PyCapsule_GetPointer(capsule, "codebook")); }
+static void free_codebook(PyObject *capsule) {
+    cd_codebook_close(PyCapsule_GetPointer(capsule, "codebook"));
+}
 
 static PyObject *codebook(PyObject *self, PyObject *args) {
     PyObject *files[2];
@@ -55,11 +57,18 @@ static bool hold_part(holder *own, PyObject *arrays, cd_part *part) {
     Py_buffer *b = own->buffers + own->held;
     for (int i = 0; i < ARRAYS; i++, own->held++) {
         PyObject *array = PyTuple_GetItem(arrays, i);
-        if (!array || (array != Py_None && PyObject_GetBuffer(array, &b[i], PyBUF_SIMPLE))) return false;
+        if (!array || (array != Py_None && PyObject_GetBuffer(array, &b[i], PyBUF_SIMPLE)))
+            return false;
     }
-    *part = (cd_part){.count = (uint32_t)(b[0].len / 8), .partitions = (uint32_t)(b[3].len / 4 - 1),
-                      .ids = b[0].buf, .fine = b[1].buf, .blocks = b[2].buf, .starts = b[3].buf,
-                      .centroids = b[4].buf, .rows = b[5].buf, .dead = b[6].buf};
+    *part = (cd_part){.count = (uint32_t)(b[0].len / 8),
+                      .partitions = (uint32_t)(b[3].len / 4 - 1),
+                      .ids = b[0].buf,
+                      .fine = b[1].buf,
+                      .blocks = b[2].buf,
+                      .starts = b[3].buf,
+                      .centroids = b[4].buf,
+                      .rows = b[5].buf,
+                      .dead = b[6].buf};
     return true;
 }
 
@@ -74,10 +83,14 @@ static PyObject *plan(PyObject *self, PyObject *args) {
     own->codebook = Py_NewRef(book);
     own->parts = calloc(count + 1, sizeof *own->parts);
     own->buffers = calloc(ARRAYS * count + 1, sizeof *own->buffers);
-    own->plan = (cd_plan){.codebook = PyCapsule_GetPointer(book, "codebook"), .parts = own->parts, .part_count = count,
-                          .kernel = strcmp(kernel, cd_portable.name) ? cd_fastest_kernel() : &cd_portable};
+    own->plan =
+        (cd_plan){.codebook = PyCapsule_GetPointer(book, "codebook"),
+                  .parts = own->parts,
+                  .part_count = count,
+                  .kernel = strcmp(kernel, cd_portable.name) ? cd_fastest_kernel() : &cd_portable};
     if (!own->parts || !own->buffers) PyErr_NoMemory();
-    for (size_t p = 0; p < count && !PyErr_Occurred(); p++) hold_part(own, PyList_GetItem(parts, p), &own->parts[p]);
+    for (size_t p = 0; p < count && !PyErr_Occurred(); p++)
+        hold_part(own, PyList_GetItem(parts, p), &own->parts[p]);
     if (PyErr_Occurred()) Py_CLEAR(capsule);
     return capsule;
 }
@@ -87,16 +100,18 @@ static PyObject *search(PyObject *self, PyObject *args) {
     Py_buffer queries, scores, ids;
     Py_ssize_t k, shortlist, probes;
     int threads;
-    if (!PyArg_ParseTuple(args, "Oy*nnniw*w*", &capsule, &queries, &k, &shortlist, &probes, &threads, &scores, &ids))
+    if (!PyArg_ParseTuple(args, "Oy*nnniw*w*", &capsule, &queries, &k, &shortlist, &probes,
+                          &threads, &scores, &ids))
         return NULL;
     holder *own = PyCapsule_GetPointer(capsule, "plan");
     cd_status status = CD_INVALID;
     if (own) {
         cd_plan settings = own->plan;
-        settings.k = (size_t)k, settings.shortlist = (size_t)shortlist, settings.probes = (size_t)probes;
+        settings.k = (size_t)k, settings.shortlist = (size_t)shortlist,
+        settings.probes = (size_t)probes;
         size_t count = (size_t)queries.len / sizeof(float) / settings.codebook->dim;
-        Py_BEGIN_ALLOW_THREADS
-        status = cd_search(&settings, queries.buf, count, threads, scores.buf, ids.buf);
+        Py_BEGIN_ALLOW_THREADS status =
+            cd_search(&settings, queries.buf, count, threads, scores.buf, ids.buf);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&queries);
@@ -106,10 +121,12 @@ static PyObject *search(PyObject *self, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"kernels", kernels, METH_NOARGS, "The names of the kernels that this CPU runs, fastest first."},
+    {"kernels", kernels, METH_NOARGS,
+     "The names of the kernels that this CPU runs, fastest first."},
     {"codebook", codebook, METH_VARARGS, "codebook(centroids, transforms)"},
     {"plan", plan, METH_VARARGS, "plan(codebook, parts, kernel)"},
-    {"search", search, METH_VARARGS, "search(plan, queries, k, shortlist, probes, threads, scores, ids)"},
+    {"search", search, METH_VARARGS,
+     "search(plan, queries, k, shortlist, probes, threads, scores, ids)"},
     {NULL, NULL, 0, NULL},
 };
 

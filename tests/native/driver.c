@@ -51,7 +51,8 @@ int main(void) {
     signal(SIGXFSZ, SIG_IGN);
     while (fgets(line, sizeof line, stdin)) {
         int count = 0;
-        for (char *word = strtok(line, "\t\n"); word && count < 8; word = strtok(NULL, "\t\n")) strcpy(words[count++], word);
+        for (char *word = strtok(line, "\t\n"); word && count < 8; word = strtok(NULL, "\t\n"))
+            strcpy(words[count++], word);
         if (is("model")) {
             model = count > 1 ? &named : NULL;
             strcpy(space, words[1]);
@@ -71,17 +72,22 @@ int main(void) {
             float *vectors = receive(4 * n * dim);
             uint8_t *codes = hold(n * bytes);
             int status = 0;
-            for (size_t i = 0; i < n && !status; i++) status = cd_encode(codebook, vectors + i * dim, dim, codes + i * bytes);
+            for (size_t i = 0; i < n && !status; i++)
+                status = cd_encode(codebook, vectors + i * dim, dim, codes + i * bytes);
             reply(status, codes, n * bytes);
         } else if (is("create") || is("open")) {
             cd_index_close(index);
-            reply(is("open") ? cd_index_open(words[1], &index) : cd_index_create(words[1], codebook, model, &index), NULL, 0);
+            reply(is("open") ? cd_index_open(words[1], &index)
+                             : cd_index_create(words[1], codebook, model, &index),
+                  NULL, 0);
         } else if (is("count")) {
             uint64_t items;
             reply(cd_index_count(index, &items), &items, 8);
         } else if (is("add")) {
             int64_t *ids = receive(8 * number(1));
-            reply(cd_index_add(index, ids, receive(4 * number(1) * number(2)), number(1), number(2), model), NULL, 0);
+            reply(cd_index_add(index, ids, receive(4 * number(1) * number(2)), number(1), number(2),
+                               model),
+                  NULL, 0);
         } else if (is("remove")) {
             reply(cd_index_remove(index, receive(8 * number(1)), number(1)), NULL, 0);
         } else if (is("search")) {
@@ -90,11 +96,14 @@ int main(void) {
             cd_search_options options = {model, NULL, 0, number(4), atof(words[5]), atoi(words[6])};
             if (count > 7) options.allowed = receive(8 * (options.allowed_count = number(7)));
             int64_t *ids = hold(12 * n * k);
-            reply(cd_index_search(index, queries, n, dim, k, &options, (float *)(ids + n * k), ids), ids, 12 * n * k);
+            reply(cd_index_search(index, queries, n, dim, k, &options, (float *)(ids + n * k), ids),
+                  ids, 12 * n * k);
         } else if (is("resize")) {
             size_t size = number(5);
             uint8_t *pixels = receive(number(2) * number(3)), *out = hold(3 * size * size);
-            reply(cd_resize(pixels, atoi(words[1]), atoi(words[2]), number(3), atoi(words[4]), out, (int)size), out, 3 * size * size);
+            reply(cd_resize(pixels, atoi(words[1]), atoi(words[2]), number(3), atoi(words[4]), out,
+                            (int)size),
+                  out, 3 * size * size);
         } else if (is("text")) {
             cd_text_close(text);
             reply(cd_text_open(words[1], &text), NULL, 0);
@@ -105,7 +114,8 @@ int main(void) {
         } else if (is("inputs")) {
             size_t size = CD_CONTEXT * cd_text_width(text);
             uint8_t *out = hold(size + CD_CONTEXT);
-            reply(cd_text_inputs(text, receive(number(1)), (int8_t *)out, out + size), out, size + CD_CONTEXT);
+            reply(cd_text_inputs(text, receive(number(1)), (int8_t *)out, out + size), out,
+                  size + CD_CONTEXT);
         } else if (is("unit")) {
             float *vector = hold(4 * number(1));
             cd_unit_vector(receive(number(1)), number(1), atoi(words[2]), vector);

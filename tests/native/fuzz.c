@@ -27,14 +27,20 @@ static uint32_t below(uint64_t limit) {
 int __wrap_fsync(int descriptor) { return descriptor < 0; }
 
 static void damage(cd_bytes *file) {
-    static const uint32_t edges[] = {0, 1, 2, 31, 32, 255, 256, 0xFFFF, 0x10000, 0x7F800000, 0x7FC00000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF};
+    static const uint32_t edges[] = {0,          1,          2,          31,        32,
+                                     255,        256,        0xFFFF,     0x10000,   0x7F800000,
+                                     0x7FC00000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF};
     if (below(10) == 0) file->size = below(file->size);
     for (int edits = 1 + below(4); edits-- && file->size >= 64;) {
         size_t region = below(3), last = file->size - 4;
-        size_t at = region == 0 ? 8 + below(40) : region == 1 ? last - below(last < 2048 ? last : 2048) : below(last);
+        size_t at = region == 0   ? 8 + below(40)
+                    : region == 1 ? last - below(last < 2048 ? last : 2048)
+                                  : below(last);
         at &= below(8) ? ~(size_t)3 : ~(size_t)0;
         uint32_t kind = below(3), old = cd_u32(file->data + at);
-        uint32_t value = kind == 0 ? edges[below(sizeof edges / sizeof *edges)] : kind == 1 ? old + below(9) - 4 : below(1ull << 32);
+        uint32_t value = kind == 0   ? edges[below(sizeof edges / sizeof *edges)]
+                         : kind == 1 ? old + below(9) - 4
+                                     : below(1ull << 32);
         memcpy(file->data + at, &value, 4);
     }
 }
@@ -49,13 +55,17 @@ static void reseal(cd_bytes *files, size_t damaged) {
     const char *name = seeds[damaged].name;
     cd_bytes file = files[damaged];
     if (file.size < 64) return;
-    if (strstr(name, ".segment")) seal(file.data + 16, file.data + 64, file.size - 64), seal(file.data + 20, file.data, 20);
-    if (strstr(name, ".bin") || strstr(name, ".dead")) seal(file.data + file.size - 4, file.data, file.size - 4);
+    if (strstr(name, ".segment"))
+        seal(file.data + 16, file.data + 64, file.size - 64), seal(file.data + 20, file.data, 20);
+    if (strstr(name, ".bin") || strstr(name, ".dead"))
+        seal(file.data + file.size - 4, file.data, file.size - 4);
     for (size_t i = 0; i < seed_count; i++) {
         if (strcmp(seeds[i].name, CD_JOURNAL) || files[i].size < CD_HEADER + CD_IDENTITY) continue;
         uint8_t *header = files[i].data;
-        if (!strcmp(name, "codebook.bin")) memcpy(header + CD_HEADER + 2 * CD_NAME, file.data + file.size - 4, 4);
-        if (cd_u64(header + 24) <= files[i].size - CD_HEADER) seal(header + 12, header + CD_HEADER, (size_t)cd_u64(header + 24));
+        if (!strcmp(name, "codebook.bin"))
+            memcpy(header + CD_HEADER + 2 * CD_NAME, file.data + file.size - 4, 4);
+        if (cd_u64(header + 24) <= files[i].size - CD_HEADER)
+            seal(header + 12, header + CD_HEADER, (size_t)cd_u64(header + 24));
         seal(header + 32, header, 32);
     }
 }
@@ -76,7 +86,8 @@ static bool use(const char *folder) {
     size_t dim = cd_codebook_dim(index->codebook);
     for (size_t i = 0; i < 40 * dim; i++) vectors[i] = (float)below(200) / 100 - 1;
     for (int i = 0; i < 40; i++) ids[i] = 17 * i;
-    cd_search_options some = {.allowed = ids, .allowed_count = 40, .threads = 1}, few = {.probe = 0.3, .shortlist = 12, .threads = 1};
+    cd_search_options some = {.allowed = ids, .allowed_count = 40, .threads = 1},
+                      few = {.probe = 0.3, .shortlist = 12, .threads = 1};
     cd_index_search(index, vectors, 2, dim, 10, &some, scores, found);
     cd_index_search(index, vectors, 2, dim, 10, &few, scores, found);
     cd_index_add(index, ids, vectors, 1 + below(40), dim, NULL);
