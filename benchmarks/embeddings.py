@@ -51,7 +51,7 @@ class Embeddings:
 
     @property
     def wide_queries(self) -> Vectors:
-        """Captions, label prompts and single words, as `build` mixes them."""
+        """Captions, label prompts and single words."""
         return np.vstack([self.captions, self.prompts, self.words])
 
 

@@ -20,7 +20,7 @@ from clipdiet.export.bundle import Contents, draft
 from clipdiet.pipeline.probe import Probe
 from clipdiet.pipeline.run import Calibration, Run
 from clipdiet.quant.network import Network
-from clipdiet.runtime.encoder import Skipped, Vectors, unit
+from clipdiet.runtime.encoder import Skipped, unit
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import Pixels, load_many
 from clipdiet.storage import StrPath, as_paths
@@ -39,7 +39,7 @@ def calibrate(
     """Take ranges from some of the photos in `data`, and compare them with the run's on the others.
 
     They replace the run's if they bring the INT8 tower closer to its float self, and cost nothing
-    on the run's held-out photos. Those photos and their near-duplicates are never used for ranges.
+    on the run's held-out photos. Those photos and their copies are never used for ranges.
     """
     if method not in get_args(Method):
         raise InputError(f"method must be one of {', '.join(get_args(Method))}, not {method!r}")
@@ -52,7 +52,7 @@ def calibrate(
         skipped += [Skipped(e.path, e.reason) for e in loaded if isinstance(e, UnreadablePhoto)]
         before = probe.embed(model)
         readable = [pixels for pixels in loaded if not isinstance(pixels, UnreadablePhoto)]
-        used, compared = _deal(readable, model, probe, before.photos)
+        used, compared = _deal(readable, probe)
 
         contents = Contents.read(model.bundle)
         network = Network.from_graph(contents.towers.image)
@@ -79,13 +79,11 @@ def calibrate(
     return Calibrated(**vars(report), skipped=tuple(skipped))
 
 
-def _deal(
-    photos: list[Pixels], model: Model, probe: Probe, embedded: Vectors
-) -> tuple[Pixels, Pixels]:
+def _deal(photos: list[Pixels], probe: Probe) -> tuple[Pixels, Pixels]:
     """Photos for ranges and photos to compare on, with no scene in both or in the probe."""
-    vectors = np.vstack([embedded, *(model.encode_pixels(pixels[None]) for pixels in photos)])
+    # By layout alone: a student's embeddings are too coarse, and would chain unlike photos.
     layouts = np.stack([layout(pixels) for pixels in (*probe.pixels, *photos)])
-    reserved, groups = np.split(near_duplicate_groups(vectors, layouts), [len(embedded)])
+    reserved, groups = np.split(near_duplicate_groups(layouts, layouts), [len(probe.pixels)])
     free = np.setdiff1d(groups, reserved)
     if len(free) < MIN_GROUPS // 2:
         raise InputError(
