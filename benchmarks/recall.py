@@ -102,8 +102,8 @@ def main() -> None:
             [f"{family} {name}".strip(), size, *figures, f"{overlaps[1]:.3f}", f"{100 * back:.1f}"]
         )
         curves.setdefault(family, []).append((size, *overlaps))
-    of_photos_header = ["Captions: overlap", "R@5", "Photos: overlap", "Labels: overlap"]
-    print_table(["Method", "Bytes", *of_photos_header, "Gallery of texts: overlap", "R@5"], rows)
+    of_photos_header = ["Caption queries", "R@5", "Photo queries", "Label queries"]
+    print_table(["Method", "Bytes", *of_photos_header, "Gallery of captions", "R@5"], rows)
 
     del curves["exact"]
     figure, panels = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")

@@ -1,6 +1,6 @@
 """A very large synthetic gallery: speed against recall, opening, adding one vector, and memory.
 
-Encoding 100M vectors takes half an hour on two cores. With --drawn-codes, only the scan codes are
+Encoding 100M vectors takes an hour on two cores. With --drawn-codes, only the scan codes are
 computed, from the coordinates of synthetic vectors. Fine codes are drawn at the real ones' rates.
 """
 
@@ -8,6 +8,8 @@ import resource
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,59 +47,66 @@ def milliseconds(action, repeats: int) -> float:
     return 1e3 * float(np.median(times))
 
 
+def measure_upkeep(index: Index, vectors: Vectors) -> None:
+    size = len(index)
+    opening = milliseconds(lambda _: Index.open(index.folder).close(), 21)
+    adding = milliseconds(lambda i: index.add([size + i], vectors[i]), 21)
+    index.remove(size + np.arange(21))
+    disk = sum(path.stat().st_size for path in index.folder.iterdir()) / 1e9
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"{size:,} vectors: open {opening:.1f} ms, add one {adding:.1f} ms,", end=" ")
+    print(f"{disk:.2f} GB on disk, peak memory {peak:.2f} GB\n", flush=True)
+
+
+def measure_search(index: Index, queries: Vectors) -> None:
+    """Single queries, each asked once: by one client on all cores, and by one client a core."""
+    truth, rows = index.search(queries, probe=1, shortlist=len(index) // 200)[1], []
+    for probe in (1, 0.3, None, 0.05, 0.02):
+        rates = []
+        for clients, threads in ((1, kernel.CORES), (kernel.CORES, 1)):
+            with ThreadPoolExecutor(clients) as pool:
+                started = time.perf_counter()
+                answers = list(
+                    pool.map(partial(index.search, probe=probe, threads=threads), queries)
+                )
+                rates.append(round(len(queries) / (time.perf_counter() - started)))
+        recall = agreement(np.vstack([ids for _, ids in answers]), truth).mean()
+        gain = rates[1] / (rows[0][2] if rows else rates[1])
+        rows.append([probe or "default", *rates, f"{gain:.1f}", f"{recall:.3f}"])
+    header = ["probe", "Queries a second, one client", "A client a core", "Against probe 1"]
+    print_table([*header, "Share of the exhaustive top 10"], rows)
+
+
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--millions", type=int, default=10)
-    parser.add_argument("--queries", type=int, default=1000)
+    parser.add_argument("--millions", type=int, nargs="+", default=[10, 100], help="even sizes")
     parser.add_argument("--drawn-codes", action="store_true")
     options = parser.parse_args()
-    data, total = embeddings(options.data), options.millions * 1_000_000
-    queries = data.test_captions[:: len(data.test_captions) // options.queries].copy()
-    codebook, upkeep = train_codebook(data.photos, data.wide_queries), []
+    data = embeddings(options.data)
+    codebook = train_codebook(data.photos, data.wide_queries)
+    print(f"{machine()}, kernel {kernel_name()}, synthetic gallery\n")
 
-    def measure_upkeep(index: Index) -> None:
-        opening = milliseconds(lambda _: Index.open(index.folder).close(), 21)
-        adding = milliseconds(lambda i: index.add([total + i], data.photos[i]), 21)
-        index.remove(total + np.arange(21))
-        upkeep.append([f"{len(index):,}", f"{opening:.1f}", f"{adding:.1f}"])
+    def batch(start: int, count: int) -> tuple[np.ndarray, Codes]:
+        if options.drawn_codes:
+            codes = drawn_codes(codebook, data.photos, count, start)
+        else:
+            codes = map(codebook.encode, synthetic(data.photos, count, start))
+        return start + np.arange(count), np.concatenate(list(codes))
 
-    with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        index, started = Index.create(Path(folder, "index"), codebook), time.perf_counter()
-        while (size := len(index)) < total:
-            count = min(BATCH - size % BATCH, total - size) if size else 10_000
-            if options.drawn_codes:
-                codes = drawn_codes(codebook, data.photos, count, size)
-            else:
-                codes = map(codebook.encode, synthetic(data.photos, count, size))
-            index.add_codes(size + np.arange(count), np.concatenate(list(codes)))
-            if size == 0:
-                measure_upkeep(index)
-        built = time.perf_counter() - started
-        measure_upkeep(index)
-
-        truth, rows = index.search(queries, probe=1, shortlist=total // 200)[1], []
-        for probe in (1, 0.3, None, 0.05, 0.02):
-            started = time.perf_counter()
-            found = np.vstack([index.search(query, probe=probe)[1] for query in queries])
-            rate = len(queries) / (time.perf_counter() - started)
-            exhaustive = rows[0][1] if rows else rate
-            recall = agreement(found, truth).mean()
-            rows.append(
-                [probe or "default", round(rate), f"{rate / exhaustive:.1f}", f"{recall:.3f}"]
-            )
-        disk = sum(path.stat().st_size for path in index.folder.iterdir())
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(
-        f"{machine()}, kernel {kernel_name()}, {kernel.CORES} threads, {total:,} synthetic vectors"
-    )
-    print(
-        f"Built in {built:.0f} s. {disk / 1e9:.2f} GB on disk. Peak memory {peak / 1e9:.2f} GB.\n"
-    )
-    print_table(
-        ["probe", "Queries a second", "Against probe=1", "Share of the exhaustive top 10"], rows
-    )
-    print_table(["Vectors", "Open, ms", "Add one, ms"], upkeep)
+    with tempfile.TemporaryDirectory(dir=WORK) as folder, ThreadPoolExecutor(1) as drawer:
+        index = Index.create(Path(folder, "index"), codebook)
+        index.add_codes(*batch(0, 10_000))
+        measure_upkeep(index, data.photos)
+        for millions in options.millions:
+            total = millions * 1_000_000
+            coming = drawer.submit(batch, len(index), BATCH - len(index) % BATCH)
+            while len(index) < total:
+                ids, codes = coming.result()
+                if ids[-1] + 1 < total:  # The next batch is drawn while this one is written.
+                    coming = drawer.submit(batch, int(ids[-1]) + 1, BATCH)
+                index.add_codes(ids, codes)
+            measure_search(index, data.test_captions[:: max(1, min(50, millions))])
+            measure_upkeep(index, data.photos)
 
 
 if __name__ == "__main__":

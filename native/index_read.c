@@ -214,10 +214,9 @@ cd_status cd_index_search(cd_index *index, const float *queries, size_t count, s
             rows = restrict_part(part, &options, bits), bits += cd_bitmap_size(part->count);
         live += rows, partitions += part->partitions, partitioned += part->partitions ? rows : 0;
     }
-    size_t shortlist =
-        options.shortlist
-            ? options.shortlist
-            : 80 + 8 * k + (size_t)fmin((double)(live / 200), 4 * floor(sqrt((double)live)));
+    size_t shortlist = options.shortlist
+                           ? options.shortlist
+                           : 80 + 8 * k + (size_t)(live < 800000 ? live / 200 : 3800 + live / 4000);
     shortlist = shortlist < k ? k : shortlist;
     shortlist = shortlist <= live ? shortlist : live ? (size_t)live : 1;
     double probe =

@@ -83,7 +83,7 @@ def _effort(
 ) -> tuple[int, int]:
     """The length of the shortlist, and the number of partitions to read."""
     if shortlist is None:
-        shortlist = 80 + 8 * k + min(live // 200, 4 * math.isqrt(live))
+        shortlist = 80 + 8 * k + min(live // 200, 3800 + live // 4000)
     shortlist = max(1, min(max(shortlist, k), live))
     if probe is None:
         probe = max(_PROBE, max(_FEWEST_SCANNED, 4 * shortlist) / max(1, partitioned))
