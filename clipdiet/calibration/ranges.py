@@ -24,10 +24,11 @@ def calibrate(
 ) -> None:
     """Set every activation's scale and zero point, and switch `network` to INT8."""
     ranges = {name: _METHODS[method](*seen) for name, seen in _observe(network, batches).items()}
-    for node in network.topology.nodes:
-        if node.op in ("mask", "max"):  # They copy integers, so the zero point carries over too.
-            lows, highs = zip(ranges[node.name], ranges[node.inputs[0]], strict=True)
-            ranges[node.name] = ranges[node.inputs[0]] = min(lows), max(highs)
+    shared: dict[str, Range] = {}
+    for name, (low, high) in ranges.items():
+        lowest, highest = shared.get(network.groups[name], (low, high))
+        shared[network.groups[name]] = min(low, lowest), max(high, highest)
+    ranges = {name: shared[network.groups[name]] for name in ranges}
     if "tokens" in ranges:  # The table is int8 about 0.
         largest = max(map(abs, ranges["tokens"]))
         ranges["tokens"] = -largest, largest
@@ -38,7 +39,7 @@ def calibrate(
 
 
 def _observe(network: Network, batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Histogram]:
-    names = [name for name in network.groups if name not in ("pixels", "mask")]
+    names = [name for name, group in network.groups.items() if group not in network.fixed]
     limits = dict.fromkeys(names, (0.0, 1e-6))
     counts = {name: torch.zeros(_BINS, dtype=torch.float64) for name in names}
     with network.in_float():

@@ -1,17 +1,21 @@
 """Prepare a float network's weights for 8 bits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from clipdiet.quant.graph import CEILINGS, Operator, Topology
 from clipdiet.quant.network import Conv, Network
 
 Batches = Sequence[Mapping[str, Tensor]]
 
 _DAMPING = 0.01
 _PATCHES = 1024
+_PASSING: tuple[Operator, ...] = ("add", "mul", "mean", "max", "mask")
+"""A factor on a channel passes through these."""
 
 
 @torch.no_grad()
@@ -20,33 +24,58 @@ def equalize(network: Network, batches: Batches) -> None:
 
     A channel is divided by a factor where it is made, and multiplied by it where it is read.
     """
-    topology = network.topology
-    streams = topology.groups("add", "mean", "max", "mask")
-    pinned = {streams[port.name] for port in topology.inputs} | {streams[topology.output.name]}
-    pinned |= {streams[node.name] for node in topology.nodes if node.activation == "relu6"}
-    names = [node.name for node in topology.nodes if streams[node.name] not in pinned]
+    topology, constants = network.topology, network.constants
+    gains = {n.name: n for n in topology.nodes if n.op == "mul" and n.inputs[1] in constants}
+    # A product with a constant ends one stream of channels and starts another.
+    ends = tuple(replace(n, op="conv") if n.name in gains else n for n in topology.nodes)
+    streams = replace(topology, nodes=ends).groups(*_PASSING)
+    pinned = {streams[name] for name in _pinned(topology, gains)}
+    names = [name for name in topology.by_name if streams[name] not in pinned]
     peaks: dict[str, Tensor] = {}
     with network.in_float():
         for batch in batches:
             for name, x in network.compute(batch, names).items():
-                peak = x.abs().amax((0, 2, 3))
+                peak = x.abs().amax((0, 1, 2))
                 peaks[name] = peak.maximum(peaks.get(name, peak))
 
-    convs = [network.conv(name) for name in network.convs]
     for stream in dict.fromkeys(streams[name] for name in names):
-        peak = _relative(torch.stack([peaks[name] for name in names if streams[name] == stream]))
-        readers = [conv for conv in convs if streams[conv.node.inputs[0]] == stream]
+        members = [topology.by_name[name] for name in names if streams[name] == stream]
+        peak = _relative(torch.stack([peaks[node.name] for node in members]))
+        readers = [reader for node in members for reader in topology.readers[node.name]]
+        convs = [network.conv(reader.name) for reader in readers if reader.op == "conv"]
         # A depthwise reader has a scale for each channel and absorbs any factor. A dense one does
         # not, and shares the unevenness with the activation.
-        columns = [_relative(c.weight.abs().amax((2, 3))) for c in readers if not c.node.depthwise]
+        columns = [_relative(c.weight.abs().amax((2, 3))) for c in convs if not c.node.depthwise]
         factor = (peak / torch.stack(columns).amax(0)).sqrt() if columns else peak
         factor = factor / factor.median()
-        for conv in convs:
-            if streams[conv.node.name] == stream:
+        for node in members:
+            if node.op == "conv":
+                conv = network.conv(node.name)
                 conv.assign(conv.weight / factor.view(-1, 1, 1, 1), conv.bias / factor)
-        for conv in readers:
+            elif node.op == "layer_norm" or node.name in gains:
+                for name in node.inputs[1:]:
+                    network.constant(name).gain.div_(factor)
+        for conv in convs:
             shape = (-1, 1, 1, 1) if conv.node.depthwise else (1, -1, 1, 1)
             conv.assign(conv.weight * factor.view(shape), conv.bias)
+        for reader in readers:
+            if reader.name in gains:
+                network.constant(reader.inputs[1]).gain.mul_(factor)
+
+
+def _pinned(topology: Topology, gains: Container[str]) -> Iterator[str]:
+    """The values whose channels cannot be scaled, because their maker or a reader would notice."""
+    yield from (*(port.name for port in topology.inputs), topology.output.name, *topology.real)
+    for node in topology.nodes:
+        if node.activation in CEILINGS or node.op not in ("conv", "layer_norm", *_PASSING):
+            yield node.name
+        if node.name in gains:
+            if topology.shapes[node.inputs[1]][2] != node.shape[2]:
+                yield from (node.name, node.inputs[0])
+        elif node.real or node.op not in ("conv", *_PASSING):
+            yield from node.inputs
+        elif node.op in ("mul", "mask"):
+            yield node.inputs[1]
 
 
 def _relative(rows: Tensor) -> Tensor:
@@ -70,7 +99,7 @@ def round_weights(network: Network, batches: Batches) -> None:
             values = network.compute(batch, sources)
             for conv in convs:
                 node, (top, left, bottom, right) = conv.node, conv.node.padding
-                x = F.pad(values[node.inputs[0]], (left, right, top, bottom))
+                x = F.pad(values[node.inputs[0]].permute(0, 3, 1, 2), (left, right, top, bottom))
                 patches = F.unfold(x, node.kernel, stride=node.stride).transpose(1, 2).flatten(0, 1)
                 patches = patches[torch.randperm(len(patches), generator=generator)[:_PATCHES]]
                 patches = F.pad(patches, (0, 1), value=1)  # The bias is the weight of a constant.

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from clipdiet.errors import InputError
 from clipdiet.quant.graph import PIXELS, Input
-from clipdiet.quant.lower import Unsupported, lower
+from clipdiet.quant.lower import lower
 from clipdiet.quant.network import Network
+from clipdiet.quant.views import Unsupported
 from clipdiet.runtime.tokens import CONTEXT_LENGTH
 
 BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
@@ -25,10 +26,15 @@ class ImageTower(nn.Module):
     def __init__(self, backbone: Any, dim: int) -> None:
         super().__init__()
         self.backbone = backbone
-        self.head = nn.Conv2d(backbone.num_features, dim, 1)
+        self.prefix = getattr(backbone, "num_prefix_tokens", 0)
+        self.head = nn.Linear((2 if self.prefix else 1) * backbone.num_features, dim)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.head(self.backbone.forward_features(pixels).mean((2, 3), keepdim=True))
+        x = self.backbone.forward_features(pixels)
+        if x.ndim == 4:
+            return self.head(x.mean((2, 3)))
+        patches = x[:, self.prefix :].mean(1)
+        return self.head(torch.cat([x[:, 0], patches], 1) if self.prefix else patches)
 
 
 class TextBlock(nn.Module):
@@ -66,17 +72,21 @@ class TextEncoder(nn.Module):
 def image_network(backbone: str, size: int, dim: int, pretrained: bool = True) -> Network:
     """With `pretrained` off it downloads nothing, and so is a quick check of `backbone`."""
     try:
-        model = timm.create_model(backbone, pretrained=pretrained, num_classes=0)
+        config = timm.get_pretrained_cfg(backbone)
+        sized: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
+        model = timm.create_model(backbone, pretrained=pretrained, num_classes=0, **sized)
     except Exception as error:  # timm, the hub and the file readers each have their own.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"backbone {backbone}: timm cannot load it ({reason})") from error
     try:
         network = lower(ImageTower(model, dim), (Input("pixels", (size, size, 3)),))
-    except Exception as error:  # Tracing fails in many ways on a model that is no plain CNN.
-        reason = str(error) if isinstance(error, Unsupported) else f"not a CNN for {size} pixels"
+    except Exception as error:  # Tracing fails in many ways.
+        reason = str(error) if isinstance(error, Unsupported) else "it cannot be traced"
+        own = model.pretrained_cfg["input_size"][-1]
+        other_size = f"Try image_size = {own}, or use" if own != size else "Use"
         raise InputError(
-            f"backbone {backbone} is not supported: {reason}. Use a CNN with ReLU or ReLU6, "
-            f"such as {BACKBONE}, mobilenetv2_100 or efficientnet_lite0."
+            f"backbone {backbone} is not supported at {size} pixels: {reason}. {other_size} a "
+            "MobileNet, an EfficientNet, a MobileViT or a plain ViT."
         ) from error
     _fold_normalisation(network, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     return network
@@ -85,7 +95,7 @@ def image_network(backbone: str, size: int, dim: int, pretrained: bool = True) -
 @torch.no_grad()
 def _fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[float]) -> None:
     """Make the first convolution take pixels as `PIXELS` gives them."""
-    stem = network.conv(network.topology.nodes[0].name)
+    stem = network.conv(network.topology.readers["pixels"][0].name)
     means, deviations = (
         255 * torch.tensor(values).view(1, 3, 1, 1) for values in (mean, deviation)
     )

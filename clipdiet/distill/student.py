@@ -13,9 +13,9 @@ from clipdiet.runtime.pixels import Pixels
 
 
 def pixel_input(pixels: Pixels, device: torch.device | None = None) -> dict[str, Tensor]:
-    """uint8 [batch, height, width, 3] as the image network takes it, with channels last."""
+    """uint8 [batch, height, width, 3] as the image network takes it."""
     real = (torch.tensor(pixels, device=device).float() - PIXELS.zero_point) * PIXELS.scale
-    return {"pixels": real.permute(0, 3, 1, 2)}
+    return {"pixels": real}
 
 
 class TextTower(nn.Module):
@@ -29,7 +29,7 @@ class TextTower(nn.Module):
         width, device = int(lengths.max()), self.table.device
         mask = torch.tensor(np.arange(width) < lengths[:, None], device=device)[:, None, :, None]
         tokens = F.embedding(torch.tensor(ids[:, None, :width], device=device), self.table) * mask
-        return {"tokens": tokens.permute(0, 3, 1, 2), "mask": mask.float().permute(0, 3, 1, 2)}
+        return {"tokens": tokens, "mask": mask.float()}
 
     def forward(self, ids: NDArray[np.int32], lengths: NDArray[np.int32]) -> Tensor:
         return self.network(self.input(ids, lengths))

@@ -10,11 +10,11 @@ import numpy as np
 import open_clip
 import torch
 from numpy.typing import NDArray
-from open_clip.transformer import text_global_pool
 from torch import Tensor
 from torch.nn import functional as F
 
 from clipdiet.distill.cache import Cache
+from clipdiet.distill.prefix_tree import encode_causal, is_causal
 from clipdiet.errors import InputError, UnreadablePhoto
 from clipdiet.runtime.encoder import Encoder, as_texts
 from clipdiet.runtime.pixels import Pixels, load_many
@@ -36,7 +36,7 @@ class Teacher(Encoder):
         self._arguments, self.space = _resolve(name)
         self.image_tower = self.space
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.dim = int(self._embed_tokens(self.tokenizer(["a photo"])).shape[1])
+        self.dim = self._embed_batch(["a photo"]).shape[1]
         self.image_size = int(np.max(self.model.visual.preprocess_cfg["size"]))
         self.cache = Cache(self.space, self.dim)
 
@@ -98,7 +98,7 @@ class Teacher(Encoder):
 
     def cached_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """Unit vectors [n, dim]."""
-        order = sorted(range(len(texts)), key=lambda i: len(texts[i]))
+        order = sorted(range(len(texts)), key=lambda i: texts[i].lower())
         keys = [b"t" + hashlib.sha256(texts[i].encode(errors="replace")).digest() for i in order]
         vectors = self.cache.fetch(
             keys,
@@ -108,35 +108,14 @@ class Teacher(Encoder):
         )
         return vectors[np.argsort(order)]
 
-    def _embed_batch(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """Embed sentences of like length together, so that little padding is computed."""
-        tokens = self.tokenizer(list(texts))
-        vectors = np.empty((len(texts), self.dim), np.float32)
-        for rows in _lengths(tokens).argsort().split(96):
-            vectors[rows.numpy()] = self._embed_tokens(tokens[rows]).cpu().numpy()
-        return vectors
-
     @torch.inference_mode()
-    def _embed_tokens(self, tokens: Tensor) -> Tensor:
-        model, tokens = self.model, tokens.to(self.device)
-        causal = type(model) is open_clip.CLIP and model.attn_mask is not None
-        if not (causal and model.text_pool_type == "argmax"):
-            return model.encode_text(tokens, normalize=True)
-        # Under a causal mask the end token never sees the padding, so cutting it off is exact.
-        length = int(_lengths(tokens).max())
-        tokens = tokens[:, :length]
-        x = model.token_embedding(tokens) + model.positional_embedding[:length]
-        x = model.transformer(x, attn_mask=model.attn_mask[:length, :length])
-        x = text_global_pool(model.ln_final(x), tokens, "argmax")
-        projection = model.text_projection
-        if projection is not None:
-            x = projection(x) if isinstance(projection, torch.nn.Linear) else x @ projection
-        return F.normalize(x, dim=-1)
-
-
-def _lengths(tokens: Tensor) -> Tensor:
-    """Each row's length without its trailing zeros."""
-    return ((tokens != 0) * torch.arange(1, tokens.shape[1] + 1, device=tokens.device)).amax(1)
+    def _embed_batch(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        model, tokens = self.model, self.tokenizer(list(texts))
+        if is_causal(model):
+            vectors = encode_causal(model, tokens)
+        else:
+            vectors = torch.cat([model.encode_text(x.to(self.device)) for x in tokens.split(96)])
+        return F.normalize(vectors.float()).cpu().numpy()
 
 
 def teacher_space(name: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from clipdiet.export.layouts import FIRST, LAST, Layouts, Order, arranged
 from clipdiet.export.ports import input_ports, output_port
 from clipdiet.export.readback import Found, FoundOperator
 from clipdiet.quant.graph import Affine, Graph, Node
@@ -29,11 +30,12 @@ _TARGET = ct.target.iOS17
 _OPERATORS = {
     "conv": "conv",
     "add": "add",
-    "mul": "mask",
+    "mul": "mul",
     "reduce_mean": "mean",
     "reduce_max": "max",
+    **{op: op for op in ("sigmoid", "gelu", "layer_norm", "softmax", "matmul", "concat")},
 }
-_MOVES = {"const", "constexpr_affine_dequantize", "cast", "reshape", "transpose"}
+_MOVES = {"const", "constexpr_affine_dequantize", "cast", "reshape", "transpose", "slice_by_size"}
 
 
 def write(graph: Graph, path: Path) -> None:
@@ -45,21 +47,26 @@ def write(graph: Graph, path: Path) -> None:
         for name, port in ports.items()
     }
     with Function(specs, opset_version=_TARGET) as function:
-        stored = {}
+        stored = Layouts[Any](lambda x, value, axes: _moved(graph, value, x, mb.transpose, perm=axes))
         for source in graph.topology.inputs:
-            x = function.inputs[source.name]
-            if source.name == "pixels":
-                x = mb.cast(x=x, dtype="fp16")
-            else:
-                x = mb.transpose(x=mb.reshape(x=x, shape=(1, *source.shape)), perm=(0, 3, 1, 2))
+            x, is_image = function.inputs[source.name], source.name == "pixels"
+            x = mb.cast(x=x, dtype="fp16") if is_image else mb.reshape(x=x, shape=(1, *source.shape))
             # The input already counts in steps, so it is stored as it is.
             offset = 128 if ports[source.name].dtype == "int8" else 0
-            stored[str(source.name)] = _quantize(x, Affine(1.0, offset))
+            stored.put(source.name, FIRST if is_image else LAST, _quantize(x, Affine(1.0, offset)))
         for node in graph.topology.nodes:
-            inputs = [_dequantize(stored[name], graph.affines[name]) for name in node.inputs]
-            stored[node.name] = _quantize(_operator(graph, node, inputs), graph.affines[node.name])
+            if node.op != "constant":
+                order = stored.order(node)
+                inputs = [
+                    graph.constants[name][None].transpose(order)
+                    if name in graph.constants
+                    else _dequantize(stored.get(name, order), graph.affines.get(name))
+                    for name in node.inputs
+                ]
+                real = _operator(graph, node, inputs, order)
+                stored.put(node.name, order, _quantize(real, graph.affines.get(node.name)))
         last, output = graph.topology.output.name, output_port(graph)
-        real = _dequantize(stored[last], graph.affines[last])
+        real = _dequantize(stored.get(last, FIRST), graph.affines[last])
         function.set_outputs([mb.reshape(x=real, shape=output.shape, name=output.name)])
     program = Program()
     program.add_function("main", function)
@@ -81,17 +88,26 @@ def write(graph: Graph, path: Path) -> None:
     model.save(str(path))
 
 
-def _quantize(x: Any, affine: Affine) -> Any:
+def _moved(graph: Graph, value: str, x: Any, operator: Any, **options: Any) -> Any:
+    affine = graph.affines.get(value)
+    return _quantize(operator(x=_dequantize(x, affine), **options), affine)
+
+
+def _quantize(x: Any, affine: Affine | None) -> Any:
+    if affine is None:
+        return x
     scale, zero_point = np.float16(affine.scale), np.uint8(affine.zero_point)
     return mb.quantize(input=x, scale=scale, zero_point=zero_point, output_dtype="uint8")
 
 
-def _dequantize(x: Any, affine: Affine) -> Any:
+def _dequantize(x: Any, affine: Affine | None) -> Any:
+    if affine is None:
+        return x
     scale, zero_point = np.float16(affine.scale), np.uint8(affine.zero_point)
     return mb.dequantize(input=x, scale=scale, zero_point=zero_point)
 
 
-def _operator(graph: Graph, node: Node, inputs: list[Any]) -> Any:
+def _operator(graph: Graph, node: Node, inputs: list[Any], order: Order) -> Any:
     match node.op:
         case "conv":
             weights, (top, left, bottom, right) = graph.weights[node.name], node.padding
@@ -111,14 +127,29 @@ def _operator(graph: Graph, node: Node, inputs: list[Any]) -> Any:
                 groups=node.shape[2] if node.depthwise else 1,
                 name=node.name,
             )
-        case "add":
-            return mb.add(x=inputs[0], y=inputs[1], name=node.name)
+        case "add" | "mul" | "matmul":
+            return getattr(mb, node.op)(x=inputs[0], y=inputs[1], name=node.name)
         case "mask":
             return mb.mul(x=inputs[0], y=inputs[1], name=node.name)
-        case "mean":
-            return mb.reduce_mean(x=inputs[0], axes=(2, 3), keep_dims=True, name=node.name)
-        case "max":
-            return mb.reduce_max(x=inputs[0], axes=(2, 3), keep_dims=True, name=node.name)
+        case "mean" | "max":
+            reduce = getattr(mb, f"reduce_{node.op}")
+            return reduce(x=inputs[0], axes=(2, 3), keep_dims=True, name=node.name)
+        case "sigmoid" | "gelu" | "softmax":
+            return getattr(mb, node.op)(x=inputs[0], name=node.name)
+        case "layer_norm":
+            x, gain, offset = inputs
+            affine = dict(gamma=gain.ravel(), beta=offset.ravel(), epsilon=np.float16(node.epsilon))
+            return mb.layer_norm(x=x, axes=(3,), name=node.name, **affine)
+        case "concat":
+            return mb.concat(values=inputs, axis=order.index(1 + (node.axis or 0)), name=node.name)
+        case "move":
+            assert node.move
+            x = mb.reshape(x=inputs[0], shape=node.move.dims)
+            if node.move.sizes != node.move.dims:
+                x = mb.slice_by_size(x=x, begin=node.move.starts, size=node.move.sizes)
+            if node.move.transposes:
+                x = mb.transpose(x=x, perm=node.move.order)
+            return mb.reshape(x=x, shape=arranged(node.shape, order))
 
 
 @contextlib.contextmanager
@@ -144,19 +175,23 @@ def read(path: Path) -> Found:
             return None
         return Affine(float(op.scale.val), int(op.zero_point.val))
 
+    def operand(variable: Any) -> Any:
+        source = variable.op
+        return variable.val if source.op_type == "const" else affine(source, "dequantize")
+
     found = Found()
     for op in load_function(path).operations:
-        if op.op_type == "dequantize" and _follows_operator(op.input.op):
+        if op.op_type == "dequantize" and _origin(op.input.op):
             found.moves.append((affine(op.input.op, "quantize"), affine(op, "dequantize")))
-        if op.op_type == "quantize" and not _follows_operator(op):
+        if op.op_type == "quantize" and not _origin(op):
             found.moves.append((Affine(float(op.scale.val), 0), Affine(1.0, 0)))
+        elif op.op_type == "quantize" and op.input.op.op_type in _MOVES:
+            found.moves.append((affine(_origin(op), "dequantize"), affine(op, "quantize")))
         if op.op_type in _MOVES or op.op_type in ("quantize", "dequantize"):
             continue
-        sources = [op.inputs[k] for k in "xy" if k in op.inputs]
-        inputs = tuple(affine(source.op, "dequantize") for source in sources)
+        named = [op.inputs[key] for key in ("x", "y", "gamma", "beta") if key in op.inputs]
+        inputs = tuple(map(operand, op.inputs.get("values", named)))
         output = affine(next(iter(op.outputs[0].child_ops), None), "quantize")
-        if None in (*inputs, output) or op.op_type not in _OPERATORS:
-            found.float_operators.append(f"{op.op_type} {op.name}")
         kernel = scales = bias = None
         if op.op_type == "conv" and op.weight.op.op_type == "constexpr_affine_dequantize":
             packed = op.weight.op
@@ -167,5 +202,9 @@ def read(path: Path) -> Found:
     return found
 
 
-def _follows_operator(quantize: Any) -> bool:
-    return getattr(quantize.input.op, "op_type", None) in _OPERATORS
+def _origin(quantize: Any) -> Any:
+    """What made the values that `quantize` takes, before any moves. None for an input."""
+    source = quantize.input.op
+    while source is not None and source.op_type in _MOVES:
+        source = source.x.op
+    return source

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from scipy import special
 from torch.nn import functional as F
 
 from clipdiet.export.coreml_file import load_function, open_model
@@ -55,7 +56,10 @@ def _replayer(path: Path) -> Callable[[Feed], NDArray[np.floating]]:
         for name, x in feed.items():
             values[name] = (x.transpose(0, 3, 1, 2) if name == "pixels" else x).astype(np.float32)
         for op in steps:
-            arguments = {key: values[var.name] for key, var in op.inputs.items()}
+            arguments = {
+                key: [values[x.name] for x in given] if key == "values" else values[given.name]
+                for key, given in op.inputs.items()
+            }
             result = _OPERATORS[op.op_type](**arguments)
             values[op.outputs[0].name] = result.astype(np.float16).astype(np.float32)
         return values[function.outputs[0].name]
@@ -71,10 +75,22 @@ def _conv(x: NDArray, weight: NDArray, bias: NDArray, **options: Any) -> NDArray
     return F.conv2d(padded, kernel, offset, strides, 0, dilations, int(options["groups"])).numpy()
 
 
+def _layer_norm(x: NDArray, axes: NDArray, gamma: NDArray, beta: NDArray, epsilon: float) -> NDArray:
+    centred = x - x.mean(tuple(axes), keepdims=True)
+    return centred / np.sqrt(x.var(tuple(axes), keepdims=True) + epsilon) * gamma + beta
+
+
 _OPERATORS: dict[str, Callable[..., NDArray]] = {
     "conv": _conv,
     "add": lambda x, y: x + y,
     "mul": lambda x, y: x * y,
+    "matmul": lambda x, y, transpose_x, transpose_y: x @ y,
+    "sigmoid": lambda x: special.expit(x),
+    "gelu": lambda x, mode: x * special.ndtr(x),
+    "softmax": lambda x, axis: special.softmax(x, int(axis)),
+    "layer_norm": _layer_norm,
+    "concat": lambda values, axis, interleave: np.concatenate(values, int(axis)),
+    "slice_by_size": lambda x, begin, size: x[tuple(map(slice, begin, begin + size))],
     "cast": lambda x, dtype: x,
     "reshape": lambda x, shape: x.reshape(shape),
     "transpose": lambda x, perm: x.transpose(perm),

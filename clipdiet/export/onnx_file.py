@@ -11,6 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from clipdiet.export.layouts import FIRST, LAST, Layouts, Order, arranged
 from clipdiet.export.ports import input_port, input_ports, output_port
 from clipdiet.export.readback import Found, FoundOperator
 from clipdiet.quant.graph import Affine, Graph, Node
@@ -19,10 +20,17 @@ from clipdiet.runtime.manifest import Port
 _OPERATORS = {
     "conv": "Conv",
     "add": "Add",
-    "mask": "Mul",
+    "mul": "Mul",
     "mean": "GlobalAveragePool",
     "max": "MaxPool",
+    "sigmoid": "Sigmoid",
+    "gelu": "Gelu",
+    "layer_norm": "LayerNormalization",
+    "softmax": "Softmax",
+    "matmul": "MatMul",
+    "concat": "Concat",
 }
+_MOVES = ("Reshape", "Transpose", "Slice")
 
 
 class Builder:
@@ -48,43 +56,73 @@ class Builder:
         self, path: Path, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
     ) -> None:
         graph = helper.make_graph(self.nodes, path.stem, inputs, outputs, self.constants)
-        opsets = [helper.make_opsetid("", 17)]
+        newer = any(node.op_type == "Gelu" for node in self.nodes)
+        opsets = [helper.make_opsetid("", 20 if newer else 17)]
         model = helper.make_model(
-            graph, opset_imports=opsets, ir_version=8, producer_name="clipdiet"
+            graph, opset_imports=opsets, ir_version=9 if newer else 8, producer_name="clipdiet"
         )
         onnx.checker.check_model(model, full_check=True)
         onnx.save(model, path)
 
 
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.build = graph, Builder()
+        self.stored = Layouts[str](lambda x, value, axes: self.move("Transpose", x, value, perm=axes))
+
+    def convert(self, op: str, x: str, value: str, name: str = "") -> str:
+        """Quantize or dequantize, unless `value` stays in floating point."""
+        if (affine := self.graph.affines.get(value)) is None:
+            return x
+        return self.build(op, x, np.float32(affine.scale), np.uint8(affine.zero_point), name=name)
+
+    def move(self, op: str, x: str, value: str, *numbers: Any, name: str = "", **more: Any) -> str:
+        arrays = [np.array(row, np.int64) for row in numbers]
+        moved = self.build(op, self.convert("DequantizeLinear", x, value), *arrays, **more)
+        return self.convert("QuantizeLinear", moved, value, name)
+
+    def operand(self, node: Node, value: str, order: Order) -> str | NDArray:
+        if (constant := self.graph.constants.get(value)) is None:
+            return self.convert("DequantizeLinear", self.stored.get(value, order), value)
+        real = constant[None].astype(np.float32)
+        return real.ravel() if node.op == "layer_norm" else real.transpose(order)
+
+    def node(self, node: Node) -> None:
+        order, graph = self.stored.order(node), self.graph
+        if move := node.move:
+            x = self.stored.get(node.inputs[0], order)
+            x = self.move("Reshape", x, node.name, move.dims)
+            if move.sizes != move.dims:
+                x = self.move("Slice", x, node.name, move.starts, np.add(move.starts, move.sizes))
+            if move.transposes:
+                x = self.move("Transpose", x, node.name, perm=move.order)
+            x = self.move("Reshape", x, node.name, arranged(node.shape, order))
+        else:
+            inputs = [self.operand(node, value, order) for value in node.inputs]
+            if node.op == "conv":
+                inputs += _weights(self.build, graph, node)
+            op = _OPERATORS["mul" if node.op == "mask" else node.op]
+            x = self.build(op, *inputs, name=node.name, **_attributes(graph, node, order))
+            x = self.convert("QuantizeLinear", x, node.name)
+        self.stored.put(node.name, order, x)
+
+
 def write(graph: Graph, path: Path) -> None:
-    build = Builder()
-
-    def parameters(value: str) -> tuple[np.float32, np.uint8]:
-        affine = graph.affines[value]
-        return np.float32(affine.scale), np.uint8(affine.zero_point)
-
-    def move(op: str, x: str, value: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        real = build(op, build("DequantizeLinear", x, *parameters(value)), *inputs, **attributes)
-        return build("QuantizeLinear", real, *parameters(value), name=name)
-
-    stored: dict[str, str] = {}
+    writer = _Writer(graph)
     for source in graph.topology.inputs:
         port, x = input_port(graph, source), str(source.name)
         if port.dtype == "int8":
-            real = build("DequantizeLinear", x, np.float32(port.scale), np.int8(port.zero_point))
-            x = build("QuantizeLinear", real, *parameters(port.name))
+            x = writer.build("DequantizeLinear", x, np.float32(port.scale), np.int8(port.zero_point))
+            x = writer.convert("QuantizeLinear", x, port.name)
         if len(port.shape) < 4:
-            x = move("Reshape", x, port.name, np.array([1, *source.shape], np.int64))
-        stored[port.name] = move("Transpose", x, port.name, perm=(0, 3, 1, 2))
+            x = writer.move("Reshape", x, port.name, arranged(source.shape, LAST))
+        writer.stored.put(port.name, LAST, x)
     for node in graph.topology.nodes:
-        inputs = [build("DequantizeLinear", stored[x], *parameters(x)) for x in node.inputs]
-        if node.op == "conv":
-            inputs += _weights(build, graph, node)
-        real = build(_OPERATORS[node.op], *inputs, name=node.name, **_attributes(graph, node))
-        stored[node.name] = build("QuantizeLinear", real, *parameters(node.name))
+        if node.op != "constant":
+            writer.node(node)
     last, output = graph.topology.output.name, output_port(graph)
-    move("Reshape", stored[last], last, np.array(output.shape, np.int64), name=output.name)
-    build.save(path, [_declare(port) for port in input_ports(graph)], [_declare(output)])
+    writer.move("Reshape", writer.stored.get(last, FIRST), last, output.shape, name=output.name)
+    writer.build.save(path, [_declare(port) for port in input_ports(graph)], [_declare(output)])
 
 
 def _weights(build: Builder, graph: Graph, node: Node) -> list[str]:
@@ -96,7 +134,7 @@ def _weights(build: Builder, graph: Graph, node: Node) -> list[str]:
     ]
 
 
-def _attributes(graph: Graph, node: Node) -> dict[str, Any]:
+def _attributes(graph: Graph, node: Node, order: Order) -> dict[str, Any]:
     match node.op:
         case "conv":
             group = node.shape[2] if node.depthwise else 1
@@ -105,6 +143,10 @@ def _attributes(graph: Graph, node: Node) -> dict[str, Any]:
             )
         case "max":
             return {"kernel_shape": graph.topology.shapes[node.inputs[0]][:2]}
+        case "layer_norm":
+            return {"epsilon": node.epsilon}
+        case "concat":
+            return {"axis": order.index(1 + (node.axis or 0))}
     return {}
 
 
@@ -138,23 +180,19 @@ def read(path: Path) -> Found:
             if node.output[0] in quantized:
                 found.moves.append((affine(node), affine(quantized[node.output[0]])))
         elif node.op_type != "QuantizeLinear":
-            op = ours.get(node.op_type)
-            sources = node.input if op in ("add", "mask") else node.input[:1]
-            inputs = tuple(affine(dequantized.get(name)) for name in sources)
+            op = ours.get(node.op_type, node.op_type)
+            sources = node.input[:1] if op in ("conv", *_MOVES) else node.input
+            inputs = tuple(constants.get(x, affine(dequantized.get(x))) for x in sources)
             output = affine(quantized.get(node.output[0]))
-            if None in (*inputs, output) or (
-                not op and node.op_type not in ("Reshape", "Transpose")
-            ):
-                found.float_operators.append(f"{node.op_type} {node.name}")
-            if op == "conv":
+            if op in _MOVES:
+                found.moves.append((affine(dequantized.get(sources[0])), output))
+            elif op == "conv":
                 (kernel, scales, zeros, *_), (bias, steps, *_) = map(operands, node.input[1:])
                 kernel = (
                     kernel.transpose(0, 2, 3, 1) - zeros.astype(kernel.dtype)[:, None, None, None]
                 )
                 real_bias = bias.astype(np.float64) * steps
                 found.operators.append(FoundOperator(op, inputs, output, kernel, scales, real_bias))
-            elif op:
-                found.operators.append(FoundOperator(op, inputs, output))
             else:
-                found.moves.append((inputs[0], output))
+                found.operators.append(FoundOperator(op, inputs, output))
     return found

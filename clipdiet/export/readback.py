@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,11 @@ from clipdiet.quant.graph import Affine, Graph, Node
 
 @dataclass(frozen=True, eq=False)
 class FoundOperator:
-    """An affine is None where the value is not 8-bit. Zero points are given as for uint8."""
+    """Zero points are given as for uint8, and a value that is not 8-bit has None."""
 
     op: str
-    inputs: tuple[Affine | None, ...]
+    inputs: tuple[Affine | NDArray | None, ...]
+    """A constant is given by its values."""
     output: Affine | None
     weights: NDArray | None = None
     """[out, height, width, in]"""
@@ -26,29 +28,32 @@ class FoundOperator:
 @dataclass(frozen=True)
 class Found:
     operators: list[FoundOperator] = field(default_factory=list)
-    """Those that compute, in order. Reshapes and changes of type are left out."""
-    float_operators: list[str] = field(default_factory=list)
+    """Those that compute, in order, by the graph's names. Moves and changes of type are not."""
     moves: list[tuple[Affine | None, Affine | None]] = field(default_factory=list)
     """The affines before and after each operator that only moves values."""
 
 
 def differences(found: Found, graph: Graph) -> Iterator[str]:
     """Every way in which a file's operators, scales and weights are not the graph's."""
-    for name in found.float_operators:
-        yield f"{name} is not 8-bit"
     if any(before != after for before, after in found.moves):
         yield "a scale changes across an operator that only moves values"
-    nodes = graph.topology.nodes
-    if [operator.op for operator in found.operators] != [node.op for node in nodes]:
+    nodes = [node for node in graph.topology.nodes if node.op not in ("move", "constant")]
+    ours = ["mul" if node.op == "mask" else node.op for node in nodes]
+    if [operator.op for operator in found.operators] != ours:
         yield "its operators are not those of the integer graph"
         return
     for operator, node in zip(found.operators, nodes, strict=True):
         for role, seen, name in (
-            *(("input", *pair) for pair in zip(operator.inputs, node.inputs, strict=False)),
+            *(("input", *pair) for pair in zip_longest(operator.inputs, node.inputs)),
             ("output", operator.output, node.name),
         ):
-            if seen != graph.affines[name]:
-                yield f"{node.name}: {role} scale is {seen}, not {graph.affines[name]}"
+            if name in graph.constants or isinstance(seen, np.ndarray):
+                values = (np.sort(x, None) for x in ([seen], [graph.constants.get(name)]))
+                if not np.array_equal(*values):  # Sorted, since each format has its own layout.
+                    yield f"{node.name}: a constant differs"
+            elif seen != (wanted := graph.affines.get(name)):
+                fault = f"scale is {seen}, not {wanted}" if seen else "is not 8-bit"
+                yield f"{node.name}: {role} {fault}"
         if node.op == "conv":
             yield from _weight_differences(operator, node, graph)
 

@@ -17,19 +17,31 @@ _TYPES = {
     "int8": schema.TensorType.INT8,
     "uint8": schema.TensorType.UINT8,
     "int32": schema.TensorType.INT32,
+    "float32": schema.TensorType.FLOAT32,
 }
 # Each builtin: the graph's operator, its options table, and its first version that takes int8.
 _BUILTINS = {
     "CONV_2D": ("conv", "Conv2DOptions", 3),
     "DEPTHWISE_CONV_2D": ("conv", "DepthwiseConv2DOptions", 3),
     "ADD": ("add", "AddOptions", 2),
-    "MUL": ("mask", "MulOptions", 2),
+    "MUL": ("mul", "MulOptions", 2),
     "MEAN": ("mean", "ReducerOptions", 2),
     "MAX_POOL_2D": ("max", "Pool2DOptions", 2),
+    "LOGISTIC": ("sigmoid", None, 2),
+    "GELU": ("gelu", "GeluOptions", 2),
+    "SOFTMAX": ("softmax", "SoftmaxOptions", 2),
+    "BATCH_MATMUL": ("matmul", "BatchMatMulOptions", 2),
+    "CONCATENATION": ("concat", "ConcatenationOptions", 2),
+    "SUB": ("sub", "SubOptions", 1),
+    "RSQRT": ("rsqrt", None, 1),
+    "SLICE": (None, "SliceOptions", 5),
+    "TRANSPOSE": (None, "TransposeOptions", 4),
+    "DEQUANTIZE": (None, "DequantizeOptions", 2),
     "PAD": (None, "PadOptions", 2),
     "RESHAPE": (None, "ReshapeOptions", 1),
     "QUANTIZE": (None, "QuantizeOptions", 1),
 }
+_LAYER_NORM = ["mean", "sub", "mul", "mean", "add", "rsqrt", "mul", "mul", "add"]
 
 
 def _table(kind: str, /, **fields: Any) -> Any:
@@ -70,48 +82,85 @@ class _Writer:
         return self.tensor(port.dtype, port.shape, port.name, quantization=parameters)
 
     def activation(self, value: str, shape: tuple[int, ...]) -> int:
-        affine = self.graph.affines[value]
+        if (affine := self.graph.affines.get(value)) is None:
+            return self.tensor("float32", shape)
         return self.port(Port("", "int8", shape, affine.scale, affine.zero_point - 128))
 
     def operator(self, builtin: str, inputs: list[int], output: int, **options: Any) -> int:
         if builtin not in self.builtins:
             self.builtins.append(builtin)
-        table = _BUILTINS[builtin][1]
-        self.operators.append(
-            _table(
-                "Operator",
-                opcodeIndex=self.builtins.index(builtin),
-                inputs=inputs,
-                outputs=[output],
-                builtinOptionsType=getattr(schema.BuiltinOptions, table),
-                builtinOptions=_table(table, **options),
-            )
+        operator = _table(
+            "Operator", opcodeIndex=self.builtins.index(builtin), inputs=inputs, outputs=[output]
         )
+        if table := _BUILTINS[builtin][1]:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, table)
+            operator.builtinOptions = _table(table, **options)
+        self.operators.append(operator)
         return output
 
+    def move(self, builtin: str, x: int, value: str, shape: Any, *numbers: Any) -> int:
+        inputs = [x, *(self.constant(np.array(row, np.int32)) for row in numbers)]
+        options = {"newShape": shape} if builtin == "RESHAPE" else {}
+        return self.operator(builtin, inputs, self.activation(value, shape), **options)
+
     def reshape(self, x: int, value: str, shape: tuple[int, ...]) -> int:
-        inputs = [x, self.constant(np.array(shape, np.int32))]
-        return self.operator("RESHAPE", inputs, self.activation(value, shape), newShape=shape)
+        return self.move("RESHAPE", x, value, shape, shape)
 
     def node(self, node: Node) -> int:
-        inputs = [self.values[name] for name in node.inputs]
-        output = self.activation(node.name, (1, *node.shape))
-        height, width, _ = self.graph.topology.shapes[node.inputs[0]]
+        if node.op == "constant":
+            return self.constant(self.graph.constants[node.name][None].astype(np.float32))
+        inputs, shape = [self.values[name] for name in node.inputs], (1, *node.shape)
+        if move := node.move:
+            x = self.reshape(inputs[0], node.name, move.dims)
+            if move.sizes != move.dims:
+                x = self.move("SLICE", x, node.name, move.sizes, move.starts, move.sizes)
+            if move.transposes:
+                x = self.move("TRANSPOSE", x, node.name, np.take(move.sizes, move.order), move.order)
+            return self.reshape(x, node.name, shape)
+        if not self.graph.topology.in_float(node):
+            return self.compute(node, inputs, self.activation(node.name, shape))
+        for i, name in enumerate(node.inputs):
+            if name in self.graph.affines:
+                real = self.tensor("float32", self.tensors[inputs[i]].shape)
+                inputs[i] = self.operator("DEQUANTIZE", [inputs[i]], real)
+        x = self.compute(node, inputs, self.tensor("float32", shape))
+        return x if node.real else self.operator("QUANTIZE", [x], self.activation(node.name, shape))
+
+    def compute(self, node: Node, inputs: list[int], output: int) -> int:
         match node.op:
             case "conv":
                 return self.conv(node, inputs[0], output)
-            case "add":
-                return self.operator("ADD", inputs, output)
-            case "mask":
-                return self.operator("MUL", inputs, output)
+            case "layer_norm":
+                return self.layer_norm(node, inputs, output)
             case "mean":
                 axes = self.constant(np.array([1, 2], np.int32))
                 return self.operator("MEAN", [*inputs, axes], output, keepDims=True)
             case "max":
+                height, width, _ = self.graph.topology.shapes[node.inputs[0]]
                 window = dict(filterHeight=height, filterWidth=width, strideH=1, strideW=1)
                 return self.operator(
                     "MAX_POOL_2D", inputs, output, padding=schema.Padding.VALID, **window
                 )
+            case "softmax":
+                return self.operator("SOFTMAX", inputs, output, beta=1.0)
+            case "concat":
+                return self.operator("CONCATENATION", inputs, output, axis=1 + (node.axis or 0))
+        builtins = {op: builtin for builtin, (op, *_) in _BUILTINS.items()} | {"mask": "MUL"}
+        return self.operator(builtins[node.op], inputs, output)
+
+    def layer_norm(self, node: Node, inputs: list[int], output: int) -> int:
+        """TFLite has no such builtin. These are the operators of `_LAYER_NORM`."""
+
+        def step(builtin: str, *operands: int, channels: int = node.shape[2], **more: Any) -> int:
+            result = self.tensor("float32", (1, *node.shape[:2], channels))
+            return self.operator(builtin, list(operands), result, **more)
+
+        (x, gain, offset), axis = inputs, self.constant(np.array([3], np.int32))
+        centred = step("SUB", x, step("MEAN", x, axis, channels=1, keepDims=True))
+        variance = step("MEAN", step("MUL", centred, centred), axis, channels=1, keepDims=True)
+        epsilon = self.constant(np.array([node.epsilon], np.float32))
+        factor = step("RSQRT", step("ADD", variance, epsilon, channels=1), channels=1)
+        return self.operator("ADD", [step("MUL", step("MUL", centred, factor), gain), offset], output)
 
     def conv(self, node: Node, x: int, output: int) -> int:
         weights, (top, left, bottom, right) = self.graph.weights[node.name], node.padding
@@ -120,11 +169,9 @@ class _Writer:
         same = centred and node.stride == (1, 1)
         if any(node.padding) and not same:
             height, width, channels = self.graph.topology.shapes[node.inputs[0]]
-            amounts = np.array([[0, 0], [top, bottom], [left, right], [0, 0]], np.int32)
+            amounts = [[0, 0], [top, bottom], [left, right], [0, 0]]
             shape = (1, height + top + bottom, width + left + right, channels)
-            x = self.operator(
-                "PAD", [x, self.constant(amounts)], self.activation(node.inputs[0], shape)
-            )
+            x = self.move("PAD", x, node.inputs[0], shape, amounts)
         padding = schema.Padding.SAME if same else schema.Padding.VALID
         options = dict(padding=padding, strideH=node.stride[0], strideW=node.stride[1])
         bias = self.constant(weights.bias, self.graph.bias_scales(node))
@@ -156,8 +203,9 @@ def write(graph: Graph, path: Path) -> None:
     codes = []
     for builtin in writer.builtins:
         code, version = getattr(schema.BuiltinOperator, builtin), _BUILTINS[builtin][2]
+        old = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
         codes.append(
-            _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=code, version=version)
+            _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=old, version=version)
         )
     body = dict(tensors=writer.tensors, operators=writer.operators, inputs=inputs, outputs=[output])
     subgraph = _table("SubGraph", name=path.stem, **body)
@@ -192,21 +240,35 @@ def read(path: Path) -> Found:
         scales = tensor.quantization.scale if tensor.quantization else np.ones(1)
         return values.reshape(tensor.shape), scales
 
+    operators = model.subgraphs[0].operators
+    builtins = [names[model.operatorCodes[o.opcodeIndex].builtinCode] for o in operators]
+    # A float tensor that is converted from or to 8 bits stands for its 8-bit twin.
+    twins = {}
+    for operator, builtin in zip(operators, builtins, strict=True):
+        ends = operator.inputs[0], operator.outputs[0]
+        if builtin in ("QUANTIZE", "DEQUANTIZE") and None in map(affine, ends):
+            twins.update([ends if builtin == "QUANTIZE" else ends[::-1]])
+
+    def operand(index: int) -> Affine | NDArray | None:
+        return constant(index)[0] if tensors[index].buffer else affine(twins.get(index, index))
+
     found = Found()
-    for number, operator in enumerate(model.subgraphs[0].operators):
-        builtin = names[model.operatorCodes[operator.opcodeIndex].builtinCode]
-        op = _BUILTINS.get(builtin, (None,))[0]
-        sources = operator.inputs if op in ("add", "mask") else operator.inputs[:1]
-        inputs, output = tuple(map(affine, sources)), affine(operator.outputs[0])
-        if None in (*inputs, output) or builtin not in _BUILTINS:
-            found.float_operators.append(f"{builtin} (operator {number})")
-        if op == "conv":
+    for operator, builtin in zip(operators, builtins, strict=True):
+        op = _BUILTINS[builtin][0] if builtin in _BUILTINS else builtin
+        first, last = operator.inputs[0], operator.outputs[0]
+        output = affine(twins.get(last, last))
+        inputs = tuple(map(operand, [first] if op in ("conv", "mean") else operator.inputs))
+        if op is None:
+            found.moves.append((affine(twins.get(first, first)), output))
+        elif op == "conv":
             (kernel, scales), (bias, steps) = map(constant, operator.inputs[1:])
             kernel = kernel.swapaxes(0, 3) if builtin == "DEPTHWISE_CONV_2D" else kernel
             real_bias = bias.astype(np.float64) * steps
             found.operators.append(FoundOperator(op, inputs, output, kernel, scales, real_bias))
-        elif op:
-            found.operators.append(FoundOperator(op, inputs, output))
         else:
-            found.moves.append((inputs[0], output))
+            found.operators.append(FoundOperator(op, inputs, output))
+        if [step.op for step in found.operators[-len(_LAYER_NORM) :]] == _LAYER_NORM:
+            mean, *_, scaled, shifted = found.operators[-len(_LAYER_NORM) :]
+            inputs = (mean.inputs[0], scaled.inputs[1], shifted.inputs[1])
+            found.operators[-len(_LAYER_NORM) :] = [FoundOperator("layer_norm", inputs, output)]
     return found

@@ -1,21 +1,31 @@
 """The integer graph: one tower as a few 8-bit operators, with every scale. All writers read it.
 
-Every activation is uint8 [height, width, channels] with one `Affine`. A ReLU is not an operator:
-its output has zero point 0, so saturation does the work.
+Every value is [height, width, channels], and uint8 with one `Affine` unless its node is `real`.
+A ReLU is not an operator: its output has zero point 0, so saturation does the work.
 """
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-Operator = Literal["conv", "add", "mask", "mean", "max"]
-Activation = Literal["none", "relu", "relu6"]
+Operator = Literal[
+    "conv", "add", "mul", "mask", "mean", "max", "sigmoid", "gelu",
+    "layer_norm", "softmax", "matmul", "move", "concat", "constant",
+]  # fmt: skip
+Activation = Literal["none", "relu", "relu1", "relu6"]
 Shape = tuple[int, int, int]
+
+CEILINGS: dict[Activation, float] = {"relu1": 1.0, "relu6": 6.0}
+COPYING: tuple[Operator, ...] = ("mask", "max", "move", "concat")
+"""These only copy integers, so their inputs and their output share one affine."""
+EXACT: tuple[Operator, ...] = ("conv", "add", "mean", *COPYING)
+"""On these, onnxruntime and LiteRT give the simulation's very integers."""
 
 # Without VNNI, onnxruntime adds u8*s8 pairs in int16, which ±127 can overflow.
 WEIGHT_LIMIT = 63
@@ -36,6 +46,8 @@ class Affine:
 # The zero point is also what pads a convolution, so it has to be a mid grey and not black.
 PIXELS = Affine(1 / 64, 114)
 MASK = Affine(1.0, 0)
+# TFLite allows no other for the output of a sigmoid or a softmax.
+PROBABILITY = Affine(1 / 256, 0)
 
 
 @dataclass(frozen=True)
@@ -45,8 +57,30 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Move:
+    """Reshape to `dims`, keep `sizes` from `starts`, transpose by `order`, and reshape again."""
+
+    dims: tuple[int, ...]
+    starts: tuple[int, ...]
+    sizes: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @property
+    def transposes(self) -> bool:
+        return list(self.order) != sorted(self.order)
+
+    @property
+    def window(self) -> tuple[slice, ...]:
+        return tuple(slice(a, a + n) for a, n in zip(self.starts, self.sizes, strict=True))
+
+
+@dataclass(frozen=True)
 class Node:
-    """One operator, named after the value it produces. `mean` and `max` pool the whole map."""
+    """One operator, named after the value it produces.
+
+    `mean` and `max` pool the whole map. `softmax` and `layer_norm` (value, gain, offset) work along
+    the channels. `matmul` is one product for each row of the map. `add` and `mul` broadcast.
+    """
 
     name: str
     op: Operator
@@ -58,6 +92,11 @@ class Node:
     padding: tuple[int, int, int, int] = (0, 0, 0, 0)
     """Top, left, bottom, right."""
     depthwise: bool = False
+    real: bool = False
+    """Whether the value stays in floating point."""
+    move: Move | None = None
+    axis: int | None = None
+    epsilon: float | None = None
 
     @property
     def weight_limit(self) -> int:
@@ -75,17 +114,45 @@ class Topology:
     def output(self) -> Node:
         return self.nodes[-1]
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, Shape]:
         return {i.name: i.shape for i in self.inputs} | {n.name: n.shape for n in self.nodes}
 
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        readers: dict[str, list[Node]] = {name: [] for name in self.shapes}
+        for node in self.nodes:
+            for name in node.inputs:
+                readers[name].append(node)
+        return readers
+
+    @cached_property
+    def real(self) -> frozenset[str]:
+        return frozenset(node.name for node in self.nodes if node.real)
+
+    @property
+    def exact(self) -> bool:
+        return not self.real and all(node.op in EXACT for node in self.nodes)
+
+    def in_float(self, node: Node) -> bool:
+        """Whether the files compute `node` in floating point. An 8-bit LayerNorm is too coarse."""
+        return node.op == "layer_norm" or not self.real.isdisjoint((node.name, *node.inputs))
+
     def groups(self, *through: Operator) -> dict[str, str]:
-        """For each value, the first of the values that the operators `through` connect it with."""
+        """For each value, the first of those that the 8-bit operators `through` connect it with.
+
+        A product connects only its first input: the second is a gate or a mask.
+        """
         group = {name: name for name in self.shapes}
         order = {name: position for position, name in enumerate(group)}
         for node in self.nodes:
-            if node.op in through:
-                tied = {group[name] for name in (node.name, *node.inputs) if name != "mask"}
+            if node.op in through and not node.real:
+                inputs = node.inputs[:1] if node.op in ("mask", "mul") else node.inputs
+                tied = {group[name] for name in (node.name, *inputs)}
                 first = min(tied, key=order.__getitem__)
                 group = {name: first if old in tied else old for name, old in group.items()}
         return group
@@ -106,10 +173,17 @@ class Graph:
     topology: Topology
     affines: Mapping[str, Affine]
     weights: Mapping[str, Weights]
+    constants: Mapping[str, NDArray[np.float16]] = field(default_factory=dict)
 
     @property
     def parameters(self) -> int:
-        return sum(weights.values.size + weights.bias.size for weights in self.weights.values())
+        stored = [array for w in self.weights.values() for array in (w.values, w.bias)]
+        return sum(array.size for array in (*stored, *self.constants.values()))
+
+    @property
+    def float_operators(self) -> tuple[str, ...]:
+        nodes = [node for node in self.topology.nodes if node.op not in ("constant", "move")]
+        return tuple(sorted({node.op for node in nodes if self.topology.in_float(node)}))
 
     def bias_scales(self, node: Node) -> NDArray[np.float32]:
         """The real value of one step of a convolution's accumulator, [out]."""
@@ -118,14 +192,19 @@ class Graph:
     def to_arrays(self) -> dict[str, NDArray[np.generic]]:
         """The whole graph as named arrays, for a safetensors file."""
         affines = {name: asdict(affine) for name, affine in self.affines.items()}
-        description = json.dumps([asdict(self.topology), affines], sort_keys=True)
+        topology = asdict(self.topology)
+        for node in topology["nodes"]:  # A tower's fingerprint must not depend on unused fields.
+            for name in ("real", "move", "axis", "epsilon"):
+                if node[name] is None or node[name] is False:
+                    del node[name]
+        description = json.dumps([topology, affines], sort_keys=True)
         arrays: dict[str, NDArray[np.generic]] = {
             "description": np.frombuffer(description.encode(), np.uint8)
         }
         for name, weights in self.weights.items():
             for part, array in vars(weights).items():
                 arrays[f"{name}.{part}"] = np.ascontiguousarray(array)
-        return arrays
+        return arrays | dict(self.constants)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray]) -> "Graph":
@@ -136,4 +215,5 @@ class Graph:
             for node in topology.nodes
             if node.op == "conv"
         }
-        return cls(topology, affines, weights)
+        constants = {n.name: arrays[n.name] for n in topology.nodes if n.op == "constant"}
+        return cls(topology, affines, weights, constants)

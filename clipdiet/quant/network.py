@@ -5,7 +5,7 @@ are exact inverses, which is why any bundle can be a warm start.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,10 +14,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clipdiet.quant.fake import fake_quantize, storable, tie_free
-from clipdiet.quant.graph import MASK, PIXELS, Affine, Graph, Node, Topology, Weights
-
-_FIXED = {"pixels": PIXELS, "mask": MASK}
-_RELU6_SCALE = float(np.nextafter(np.float16(6 / 255), np.float16(0)))
+from clipdiet.quant.graph import (
+    CEILINGS,
+    COPYING,
+    MASK,
+    PIXELS,
+    PROBABILITY,
+    Affine,
+    Graph,
+    Node,
+    Topology,
+    Weights,
+)
 
 
 class Conv(nn.Module):
@@ -63,39 +71,79 @@ class Conv(nn.Module):
         node, weight = self.node, self.weight
         if int8:
             weight = fake_quantize(weight, self.scale, -node.weight_limit, node.weight_limit)
-        top, left, bottom, right = node.padding
+        if node.kernel == node.stride == (1, 1) and not any(node.padding):
+            if node.depthwise:
+                return torch.addcmul(self.bias, x, weight.flatten())
+            return F.linear(x, weight.flatten(1), self.bias)
+        x, (top, left, bottom, right) = x.permute(0, 3, 1, 2), node.padding
         if (top, left) != (bottom, right):
             x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
         groups = len(weight) if node.depthwise else 1
-        return F.conv2d(x, weight, self.bias, node.stride, (top, left), groups=groups)
+        y = F.conv2d(x, weight, self.bias, node.stride, (top, left), groups=groups)
+        return y.permute(0, 2, 3, 1)
+
+
+class Constant(nn.Module):
+    """A learned value. As in `Conv`, each channel's size is held apart from what is trained."""
+
+    gain: Tensor
+
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(value.detach().clone())
+        self.register_buffer("gain", torch.ones(value.shape[-1]))
+
+    @property
+    def value(self) -> Tensor:
+        return self.gain * self.bias
 
 
 class Network(nn.Module):
-    """Values are real numbers, [batch, channels, height, width]. Set `int8` to round them."""
+    """Values are real numbers, [batch, height, width, channels]. Set `int8` to round them."""
 
-    def __init__(self, topology: Topology, weights: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        weights: Mapping[str, tuple[Tensor, Tensor]],
+        constants: Mapping[str, Tensor],
+    ) -> None:
         super().__init__()
         self.topology = topology
         self.int8 = False
-        self.groups = topology.groups("mask", "max")
-        """Values that share one scale, because the operators between them only copy integers."""
+        self.drop_path = 0.0
+        """In training, the chance that the last residual branch is dropped. The first has none."""
+        self.groups = {n: g for n, g in topology.groups(*COPYING).items() if n not in topology.real}
+        """The 8-bit values, each with the first of those that share its scale."""
+        self.fixed = {"pixels": PIXELS, "mask": MASK} | {
+            n.name: PROBABILITY for n in topology.nodes if n.op in ("sigmoid", "softmax")
+        }
         self.convs = nn.ModuleDict(
             {n.name: Conv(n, *weights[n.name]) for n in topology.nodes if n.op == "conv"}
         )
-        learned = [group for group in dict.fromkeys(self.groups.values()) if group not in _FIXED]
+        self.constants = nn.ModuleDict(
+            {n.name: Constant(constants[n.name]) for n in topology.nodes if n.op == "constant"}
+        )
+        learned = [g for g in dict.fromkeys(self.groups.values()) if g not in self.fixed]
         self.log_scales = nn.ParameterDict(
             {name: nn.Parameter(torch.zeros(())) for name in learned}
         )
         self.zero_points = {
-            name: _FIXED[name].zero_point if name in _FIXED else 0 for name in self.groups
+            name: self.fixed[group].zero_point if group in self.fixed else 0
+            for name, group in self.groups.items()
         }
         self._highest = dict.fromkeys(learned, 2.0**7) | {
-            self.groups[n.name]: _RELU6_SCALE for n in topology.nodes if n.activation == "relu6"
+            self.groups[n.name]: float(np.nextafter(np.float16(top / 255), np.float16(0)))
+            for n in topology.nodes
+            if (top := CEILINGS.get(n.activation))
         }
         self._chains: dict[str, list[str]] = {}
-        for name, first in topology.groups("mask", "max", "add").items():
+        for name, first in topology.groups(*COPYING, "add").items():
             if name in learned:
-                self._chains.setdefault(first, []).append(name)
+                # Only an addition in integers can fall on a tie.
+                alone = any(map(topology.in_float, topology.readers[name]))
+                self._chains.setdefault(name if alone else first, []).append(name)
+        sums = [n for n in topology.nodes if n.op == "add" and not self.constants.keys() & n.inputs]
+        self._depths = {node.name: i / max(1, len(sums) - 1) for i, node in enumerate(sums)}
 
     def get_extra_state(self) -> dict[str, int]:
         return dict(self.zero_points)
@@ -108,9 +156,14 @@ class Network(nn.Module):
         assert isinstance(conv, Conv)
         return conv
 
+    def constant(self, name: str) -> Constant:
+        constant = self.constants[name]
+        assert isinstance(constant, Constant)
+        return constant
+
     def scales(self) -> dict[str, Tensor]:
         """Every value's scale, as it will be stored."""
-        scales = {name: torch.tensor(affine.scale) for name, affine in _FIXED.items()}
+        scales = {name: torch.tensor(affine.scale) for name, affine in self.fixed.items()}
         for chain in self._chains.values():
             wanted = torch.stack([self.log_scales[name] for name in chain]).exp()
             highest = wanted.new_tensor([self._highest[name] for name in chain])
@@ -123,9 +176,9 @@ class Network(nn.Module):
     @torch.no_grad()
     def set_affine(self, name: str, affine: Affine) -> None:
         """Values of one scale group have to be given the same scale."""
-        if self.groups[name] not in _FIXED:
+        if self.groups[name] not in self.fixed:
             self.log_scales[self.groups[name]].fill_(math.log(affine.scale))
-        self.zero_points[name] = affine.zero_point
+            self.zero_points[name] = affine.zero_point
 
     @contextmanager
     def in_float(self) -> Iterator[None]:
@@ -142,13 +195,19 @@ class Network(nn.Module):
         name = self.topology.output.name
         return self.compute(given, [name])[name].flatten(1)
 
-    def compute(self, given: Mapping[str, Tensor], wanted: Sequence[str]) -> dict[str, Tensor]:
-        """The `wanted` values. Only the operators between them and `given` run."""
+    def plan(self, given: Container[str], wanted: Sequence[str]) -> list[Node]:
+        """The operators between the values `given` and those `wanted`, in order."""
         needed, plan = set(wanted), []
         for node in reversed(self.topology.nodes):
             if node.name in needed and node.name not in given:
                 needed.update(node.inputs)
                 plan.append(node)
+        return plan[::-1]
+
+    def compute(self, given: Mapping[str, Tensor], wanted: Sequence[str]) -> dict[str, Tensor]:
+        """The `wanted` values. Only the operators between them and `given` run."""
+        plan = self.plan(given, wanted)
+        last_reader = {name: node for node in plan for name in node.inputs if name not in wanted}
         values, scales = dict(given), self.scales() if self.int8 else {}
 
         def rounded(name: str, x: Tensor) -> Tensor:
@@ -157,27 +216,56 @@ class Network(nn.Module):
 
         if self.int8 and "tokens" in values:
             values["tokens"] = rounded("tokens", values["tokens"])
-        for node in reversed(plan):
+        for node in plan:
             x = self._apply_operator(node, [values[name] for name in node.inputs])
-            if self.int8 and node.op not in ("mask", "max"):
+            if self.int8 and not node.real and node.op not in COPYING:
                 x = rounded(node.name, x)
             elif node.activation != "none":
-                x = F.relu6(x) if node.activation == "relu6" else F.relu_(x)
+                top = CEILINGS.get(node.activation)
+                x = F.hardtanh(x, 0, top) if top else F.relu(x)
             values[node.name] = x
+            for name in {name for name in node.inputs if last_reader.get(name) is node}:
+                del values[name]
         return {name: values[name] for name in wanted}
 
     def _apply_operator(self, node: Node, inputs: list[Tensor]) -> Tensor:
         match node.op:
             case "conv":
                 return self.convs[node.name](inputs[0], self.int8)
+            case "constant":
+                return self.constant(node.name).value[None]
             case "add":
-                return inputs[0] + inputs[1]
-            case "mask":
+                return self._add(node, *inputs)
+            case "mask" | "mul":
                 return inputs[0] * inputs[1]
             case "mean":
-                return inputs[0].mean((2, 3), keepdim=True)
+                return inputs[0].mean((1, 2), keepdim=True)
             case "max":
-                return F.adaptive_max_pool2d(inputs[0], 1)
+                return F.adaptive_max_pool2d(inputs[0].permute(0, 3, 1, 2), 1).permute(0, 2, 3, 1)
+            case "sigmoid":
+                return inputs[0].sigmoid()
+            case "gelu":
+                return F.gelu(inputs[0])
+            case "softmax":
+                return inputs[0].softmax(3)
+            case "matmul":
+                return inputs[0] @ inputs[1]
+            case "layer_norm":
+                gain, offset = (x.flatten() for x in inputs[1:])
+                return F.layer_norm(inputs[0], gain.shape, gain, offset, node.epsilon or 0)
+            case "concat":
+                batch = max(map(len, inputs))
+                return torch.cat([x.expand(batch, -1, -1, -1) for x in inputs], 1 + (node.axis or 0))
+            case "move":
+                assert node.move
+                part = inputs[0].reshape(-1, *node.move.dims)[:, *node.move.window]
+                return part.permute(0, *(1 + i for i in node.move.order)).reshape(-1, *node.shape)
+
+    def _add(self, node: Node, trunk: Tensor, branch: Tensor) -> Tensor:
+        chance = self.drop_path * self._depths.get(node.name, 0) if self.training else 0
+        if not chance:
+            return trunk + branch
+        return torch.addcmul(trunk, branch, F.dropout(branch.new_ones(len(branch), 1, 1, 1), chance))
 
     @torch.no_grad()
     def to_graph(self) -> Graph:
@@ -194,7 +282,8 @@ class Network(nn.Module):
                 # Half of int32 is left for the products that are added to it.
                 bias.round().clamp(-(2**30), 2**30).to(torch.int32).cpu().numpy(),
             )
-        return Graph(self.topology, affines, weights)
+        constants = {n: self.constant(n).value.half().cpu().numpy() for n in self.constants}
+        return Graph(self.topology, affines, weights, constants)
 
     @classmethod
     def from_graph(cls, graph: Graph) -> "Network":
@@ -204,7 +293,8 @@ class Network(nn.Module):
                 weight = torch.tensor(stored.values * stored.scales[:, None, None, None])
                 bias = torch.tensor(stored.bias * graph.bias_scales(node), dtype=torch.float32)
                 real[node.name] = (weight.permute(0, 3, 1, 2).contiguous(), bias)
-        network = cls(graph.topology, real)
+        constants = {name: torch.tensor(x).float() for name, x in graph.constants.items()}
+        network = cls(graph.topology, real, constants)
         for name, stored in graph.weights.items():
             network.conv(name).log_scale.data.view(-1).copy_(torch.tensor(stored.scales).log())
         for name, affine in graph.affines.items():

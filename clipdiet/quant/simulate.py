@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from scipy import special
 
 from clipdiet.quant.graph import Graph, Node
 
 # Integers less their zero point, [height, width, channels]. float64 holds them exactly, and unlike
-# an integer type it has a fast matrix product.
+# an integer type it has a fast matrix product. A value that has no affine is held as it is.
 Steps = NDArray[np.float64]
 
 
@@ -21,9 +22,10 @@ def simulate(graph: Graph, feed: Mapping[str, NDArray[np.integer]]) -> NDArray[n
         zero_point = graph.affines[port.name].zero_point - (128 if given.dtype == np.int8 else 0)
         values[port.name] = given.reshape(port.shape).astype(np.float64) - zero_point
     for node in graph.topology.nodes:
-        zero_point = graph.affines[node.name].zero_point
         result = _OPERATORS[node.op](graph, node, [values[name] for name in node.inputs])
-        values[node.name] = np.clip(result, -zero_point, 255 - zero_point)
+        if affine := graph.affines.get(node.name):
+            result = np.clip(result, -affine.zero_point, 255 - affine.zero_point)
+        values[node.name] = result
     output = graph.topology.output.name
     return (values[output] + graph.affines[output].zero_point).astype(np.uint8).reshape(1, -1)
 
@@ -48,9 +50,26 @@ def _conv(graph: Graph, node: Node, inputs: list[Steps]) -> Steps:
     return _rescale(sums + weights.bias, multiplier)
 
 
-def _add(graph: Graph, node: Node, inputs: list[Steps]) -> Steps:
-    a, b, target = (graph.affines[name].scale for name in (*node.inputs, node.name))
-    return np.rint((inputs[0] * a + inputs[1] * b) / target)
+def _on_reals(function: Callable[..., Steps]) -> Callable[[Graph, Node, list[Steps]], Steps]:
+    """The operator that applies `function(node, *inputs)` to real numbers, and rounds once."""
+
+    def operator(graph: Graph, node: Node, inputs: list[Steps]) -> Steps:
+        scales = [graph.affines[x].scale if x in graph.affines else 1 for x in node.inputs]
+        result = function(node, *(x * scale for x, scale in zip(inputs, scales, strict=True)))
+        return result if node.real else np.rint(result / graph.affines[node.name].scale)
+
+    return operator
+
+
+def _layer_norm(node: Node, x: Steps, gain: Steps, offset: Steps) -> Steps:
+    deviation = np.sqrt(x.var(2, keepdims=True) + (node.epsilon or 0))
+    return (x - x.mean(2, keepdims=True)) / deviation * gain + offset
+
+
+def _move(graph: Graph, node: Node, inputs: list[Steps]) -> Steps:
+    move = node.move
+    assert move
+    return inputs[0].reshape(move.dims)[move.window].transpose(move.order).reshape(node.shape)
 
 
 def _mean(graph: Graph, node: Node, inputs: list[Steps]) -> Steps:
@@ -63,7 +82,16 @@ def _mean(graph: Graph, node: Node, inputs: list[Steps]) -> Steps:
 _OPERATORS: dict[str, Callable[[Graph, Node, list[Steps]], Steps]] = {
     "conv": _conv,
     "mean": _mean,
-    "add": _add,
+    "move": _move,
+    "add": _on_reals(lambda node, a, b: a + b),
+    "mul": _on_reals(lambda node, a, b: a * b),
+    "matmul": _on_reals(lambda node, a, b: a @ b),
+    "sigmoid": _on_reals(lambda node, x: special.expit(x)),
+    "gelu": _on_reals(lambda node, x: x * special.ndtr(x)),
+    "softmax": _on_reals(lambda node, x: special.softmax(x, 2)),
+    "layer_norm": _on_reals(_layer_norm),
+    "concat": _on_reals(lambda node, *parts: np.concatenate(parts, node.axis)),
+    "constant": lambda graph, node, inputs: graph.constants[node.name].astype(np.float64),
     "mask": lambda graph, node, inputs: inputs[0] * inputs[1],
     "max": lambda graph, node, inputs: inputs[0].max((0, 1), keepdims=True),
 }
