@@ -11,6 +11,7 @@ import numpy as np
 from clipdiet.data.folders import read_folders, spread
 from clipdiet.data.prompts import generated_prompts
 from clipdiet.runtime.encoder import Vectors, unit
+from clipdiet.runtime.pixels import load_pixels
 from clipdiet.storage import digest
 
 WORK = Path("build/benchmarks")
@@ -75,19 +76,29 @@ def _compute(data: Path) -> dict[str, np.ndarray]:
     test, objects = (read_folders([data / name / "test"])[0] for name in ("flickr8k", "caltech101"))
 
     def photos(samples: list) -> Vectors:
-        return teacher.cached_photos([s.path for s in samples], [digest(s.path) for s in samples])
+        def batch(paths: list[Path]) -> np.ndarray:
+            def pixels(at: list[int]) -> np.ndarray:
+                return np.stack([load_pixels(paths[i], teacher.image_size) for i in at])
+
+            return teacher.answers([b"p" + digest(path) for path in paths], pixels, None)
+
+        parts = [batch([s.path for s in samples[i : i + 32]]) for i in range(0, len(samples), 32)]
+        return unit(np.vstack(parts, dtype=np.float32))
+
+    def texts(sentences: list[str]) -> Vectors:
+        return unit(teacher.text_answers(sentences).astype(np.float32))
 
     names = sorted({sample.label.replace("_", " ") for sample in objects})
     return {
         "photos": photos(train),
-        "captions": teacher.cached_texts([text for sample in train for text in sample.captions]),
-        "prompts": teacher.cached_texts(generated_prompts()),
-        "words": teacher.cached_texts(spread(list(whole_words()), 2000)),
+        "captions": texts([text for sample in train for text in sample.captions]),
+        "prompts": texts(generated_prompts()),
+        "words": texts(spread(list(whole_words()), 2000)),
         "test_photos": photos(test),
-        "test_captions": teacher.cached_texts([text for s in test for text in s.captions]),
+        "test_captions": texts([text for s in test for text in s.captions]),
         "owners": np.array([row for row, sample in enumerate(test) for _ in sample.captions]),
         "objects": photos(objects),
-        "labels": teacher.cached_texts([f"a photo of a {name}." for name in names]),
+        "labels": texts([f"a photo of a {name}." for name in names]),
     }
 
 

@@ -1,73 +1,142 @@
-"""Build from the backbone on Flickr8k, adapt that to Caltech 101, and measure both.
-
-The first build runs as a command with an empty teacher cache, for its time and peak memory.
-"""
+"""Measure the students that starter.py has trained, as their exported INT8 files."""
 
 import gzip
-import os
-import resource
-import subprocess
-import sys
-import tempfile
-import time
+import re
 from pathlib import Path
 
+import numpy as np
 import open_clip
-from embeddings import WORK, arguments, machine, print_table
+from embeddings import WORK, arguments, embeddings, print_table
 
-from clipdiet.data.folders import read_folders
-from clipdiet.pipeline.build import build
-from clipdiet.pipeline.evaluate import evaluate
+from clipdiet.calibration.ranges import calibrate
+from clipdiet.data.folders import read_folders, spread
+from clipdiet.data.metrics import ranks, recall, recall_both_ways
+from clipdiet.distill import vocabulary, wordnet
+from clipdiet.distill.recipe import Recipe
+from clipdiet.distill.stages import CALIBRATION_PHOTOS
+from clipdiet.distill.student import Student, pixel_input
+from clipdiet.distill.teacher import Teacher
+from clipdiet.pipeline.evaluate import CLASS_PROMPT
 from clipdiet.pipeline.export import export
+from clipdiet.pipeline.run import Run
 from clipdiet.pipeline.verify import verify
+from clipdiet.quant.towers import Towers
 from clipdiet.runtime import Model
+from clipdiet.runtime.encoder import Vectors
+from clipdiet.runtime.pixels import Pixels, load_many
+
+WORDING = "there is a {} here"
+"""No training text is worded so."""
 
 
-def timed_build(data: Path, bundle: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        options = ["--from", "none", "-o", bundle, "--run", f"{scratch}/run"]
-        command = [sys.executable, "-m", "clipdiet", "build", data / "flickr8k/train", *options]
-        started = time.perf_counter()
-        subprocess.run(command, env=os.environ | {"CLIPDIET_CACHE": scratch}, check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    print(f"{machine()}: {(time.perf_counter() - started) / 60:.1f} min, {peak / 1e9:.1f} GB\n")
+def pixels_of(folder: Path, size: int, most: int = 10**6) -> Pixels:
+    paths = [sample.path for sample in spread(read_folders([folder])[0], most)]
+    return np.stack(list(load_many(paths, size)))
 
 
-def accuracy(data: Path, models: dict[str, str | Path]) -> None:
-    rows = []
-    for name, model in models.items():
-        found, named = (
-            evaluate(data / part / "test", model) for part in ("flickr8k", "caltech101")
-        )
-        ways = (
-            " / ".join(f"{r:.1f}" for r in vars(way).values())
-            for way in (found.text_to_image, found.image_to_text)
-        )
-        rows.append([name, *ways, f"{named.top1:.1f}"])
-    print_table(["Model", "Text to image, R@1 / 5 / 10", "Image to text", "Zero-shot top-1"], rows)
-
-
-def parity(data: Path) -> None:
-    """The starter's three formats against the simulation, and its token ids against open_clip's."""
-    export("starter", WORK / "starter")
-    checks = verify(WORK / "starter", data / "flickr8k/test").files
-    print_table(
-        ["File", "Run in", "Inputs", "Lowest cosine"], [list(vars(c).values()) for c in checks]
+def accuracy(data: Path, model: Model, exact: Student) -> None:
+    teacher, size = embeddings(data), model.image_size
+    flickr, caltech = (
+        read_folders([data / name / "test"])[0] for name in ("flickr8k", "caltech101")
     )
-    texts = gzip.decompress((data / "sentences.txt.gz").read_bytes()).decode().splitlines()
-    texts += [text for sample in read_folders([data / "flickr8k"])[0] for text in sample.captions]
-    equal = (Model.load().tokenizer(texts)[0] == open_clip.tokenize(texts).numpy()).all(1)
-    print(f"Token ids equal open_clip's on {equal.sum():,} of {len(texts):,} sentences.")
+    captions = [text for sample in flickr for text in sample.captions]
+    labels, truth = np.unique([s.label.replace("_", " ") for s in caltech], return_inverse=True)
+    prompts = [CLASS_PROMPT.format(label) for label in labels]
+    pixels = [pixels_of(data / name / "test", size) for name in ("flickr8k", "caltech101")]
+    photos = {
+        "INT8": [model.encode_pixels(x) for x in pixels],
+        "float": [exact.encode_pixels(x) for x in pixels],
+        "teacher": [teacher.test_photos, teacher.objects],
+    }
+    texts = {
+        "INT8": [model.encode_texts(x) for x in (captions, prompts)],
+        "float": [exact.encode_tokens(*model.tokenizer(x)) for x in (captions, prompts)],
+        "teacher": [teacher.test_captions, teacher.labels],
+    }
+    rows = []
+    for image, text in (*((x, x) for x in photos), ("INT8", "teacher"), ("teacher", "INT8")):
+        both = recall_both_ways(photos[image][0], texts[text][0], teacher.owners)
+        named = recall(ranks(photos[image][1], texts[text][1], truth, np.arange(len(labels))))
+        ways = (" / ".join(f"{r:.1f}" for r in vars(way).values()) for way in both)
+        rows.append([image, text, *ways, f"{named.r1:.1f}"])
+    header = ["Image tower", "Text tower", "Text to image, R@1 / 5 / 10", "Image to text"]
+    print_table([*header, "Zero-shot top-1"], rows)
+
+
+def int8_error(data: Path, run: Run, model: Model, exact: Student, sentences: list[str]) -> None:
+    """1 - cosine with the float student, on the run's held-out photos and their captions."""
+    probe, tower = run.probe().only_held_out(), exact.text
+    pixels, tokens = probe.pixels[:200], model.tokenizer(probe.queries)
+    wanted = exact.encode_pixels(pixels), exact.encode_tokens(*tokens)
+
+    def errors(*found: Vectors) -> list[str]:
+        return [f"{1 - (a * b).sum(1).mean():.4f}" for a, b in zip(found, wanted, strict=True)]
+
+    sample = pixels_of(data / "flickr8k/train", model.image_size, CALIBRATION_PHOTOS)
+    calibrate(exact.image, [pixel_input(part) for part in np.split(sample, 16)])
+    ids, lengths = model.tokenizer(spread(sentences, 1024))
+    calibrate(tower.network, [tower.input(tower.embed(ids).detach(), lengths)])
+    rows = [
+        ["ranges alone", *errors(exact.encode_pixels(pixels), exact.encode_tokens(*tokens))],
+        ["shipped", *errors(model.encode_pixels(pixels), model.encode_texts(probe.queries))],
+    ]
+    print_table(["INT8 error", "Image tower", "Text tower"], rows)
+
+
+def words(model: Model, sentences: list[str]) -> None:
+    """How often the teacher, hearing the student's embedding of a word, picks that word."""
+    text, things, taught = " ".join(sentences).lower(), wordnet.things(), Recipe().nouns
+    used, whole = set(re.findall(r"[a-z]+", text)), vocabulary.whole_words()
+    imagenet = {name.lower() for name in open_clip.IMAGENET_CLASSNAMES}
+    lists = {
+        "Everyday words in no caption": sorted(
+            (word for word in things if word in whole and word not in used), key=whole.get
+        )[:500],
+        "Names in no training text": [
+            name
+            for name in spread(things[taught:], 600)
+            if name not in imagenet and name not in text
+        ][:500],
+    }
+    teacher, rows = Teacher(), []
+    for title, names in lists.items():
+        asked, own = [WORDING.format(name) for name in names], np.arange(len(names))
+        found = recall(ranks(model.encode_texts(asked), teacher.encode_texts(asked), own, own))
+        rows.append([title, len(names), ", ".join(spread(names, 5)), found.r1, found.r5])
+    print_table(["List", "Words", "Such as", "First", "Among 5"], rows)
+
+
+def parity(data: Path, bundle: Path, sentences: list[str]) -> None:
+    """The three formats against the simulation, and the token ids against open_clip's."""
+    checks = verify(bundle, data / "flickr8k/test").files
+    print_table(
+        ["File", "Run in", "Inputs", "Lowest cosine"], [[*vars(c).values()] for c in checks]
+    )
+    equal = (
+        Model.load(bundle).tokenizer(sentences)[0] == open_clip.tokenize(sentences).numpy()
+    ).all(1)
+    print(f"Token ids equal open_clip's on {equal.sum():,} of {len(sentences):,} sentences.")
 
 
 def main() -> None:
-    data, flickr, adapted = arguments(__doc__).parse_args().data, WORK / "flickr", WORK / "caltech"
-    timed_build(data, flickr)
-    build(data / "caltech101/train", adapted, start=flickr)
-    accuracy(
-        data, {"teacher": "teacher", "starter": "starter", "Flickr8k": flickr, "Caltech": adapted}
+    parser = arguments(__doc__)
+    parser.add_argument("--preset", choices=("tiny", "small"), default="tiny")
+    options = parser.parse_args()
+    data, run, bundle = (
+        options.data,
+        Run.open(WORK / f"{options.preset}.run"),
+        WORK / options.preset,
     )
-    parity(data)
+    sentences = gzip.decompress((data / "sentences.txt.gz").read_bytes()).decode().splitlines()
+    sentences += [text for s in read_folders([data / "flickr8k"])[0] for text in s.captions]
+    export(run.student().folder, bundle)
+    model = Model.load(bundle)
+    exact = Student.from_towers(Towers.load(bundle)).in_float(run.float_weights)
+    print(f"{options.preset}: {model.manifest.parameters:,} parameters\n")
+    accuracy(data, model, exact)
+    int8_error(data, run, model, exact, sentences)
+    words(model, sentences)
+    parity(data, bundle, sentences)
 
 
 if __name__ == "__main__":

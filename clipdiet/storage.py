@@ -75,10 +75,10 @@ def read_record(path: Path, record_type: type[T], kind: str, version: int) -> T:
         header = json.loads(text)
         if not isinstance(header, dict) or header.get("format") != f"clipdiet-{kind}":
             raise InputError(f"{folder}: not a clipdiet {kind} ({path.name} is something else)")
-        if header.get("format_version") != version:
+        if header.get("format_version") not in range(1, version + 1):
             raise InputError(
                 f"{folder}: this {kind} has format version {header.get('format_version')}, and "
-                f"this clipdiet reads version {version}. Upgrade clipdiet."
+                f"this clipdiet reads up to version {version}. Upgrade clipdiet."
             )
         return TypeAdapter(record_type).validate_json(text)
     except ValidationError as error:

@@ -52,7 +52,7 @@ bool cd_sealed(cd_bytes bytes) {
 }
 
 bool cd_finite(const float *values, size_t count) {
-    bool finite = true;
+    int finite = 1; /* An int, since compilers do not vectorize a loop over a bool. */
     for (size_t i = 0; i < count; i++) finite &= fabsf(values[i]) < 1e19f;
     return finite;
 }

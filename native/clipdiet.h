@@ -39,7 +39,7 @@ cd_status cd_resize(const uint8_t *pixels, int width, int height, size_t stride,
 
 typedef struct cd_text cd_text;
 
-/* Reads tokenizer.bin and tokens.i8 of a bundle. The result may be shared between threads. */
+/* Reads a bundle's tokenizer.bin, tokens.i8 and token_rows.u16. Threads may share the result. */
 cd_status cd_text_open(const char *bundle, cd_text **text);
 void cd_text_close(cd_text *text);
 size_t cd_text_width(const cd_text *text);

@@ -23,7 +23,8 @@ static cd_status parse(cd_codebook *book) {
     const uint8_t *header = book->transforms.data;
     if (book->transforms.size < CD_ALIGNMENT || memcmp(header, "CDCODEBK", 8)) return CD_DAMAGED;
     if (!cd_sealed(book->transforms)) return CD_DAMAGED;
-    if (cd_u32(header + 8) != 1) return CD_VERSION;
+    book->fine.trellis = cd_u32(header + 8) == 2;
+    if (cd_u32(header + 8) != 1 && !book->fine.trellis) return CD_VERSION;
     if (cd_crc32(0, book->centroids.data, book->centroids.size) != cd_u32(header + 36))
         return CD_DAMAGED;
     book->dim = cd_u32(header + 12);
@@ -75,24 +76,58 @@ size_t cd_code_bytes(const cd_codebook *codebook) {
     return cd_scan_bytes(codebook) + codebook->fine.subspaces;
 }
 
-/* Choose the nearest centroid of subspace j, and take it off the coordinates. */
-static uint8_t quantize(const cd_layer *layer, uint32_t j, float *rest) {
+/* The nearest centroid of each half of subspace j to `sign * rest`, and its distance. */
+static void nearest(const cd_layer *layer, uint32_t j, const float *rest, float sign,
+                    uint8_t best[2], float least[2]) {
     float distances[256] = {0};
     for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++) {
         const uint8_t *row = layer->centroids + (size_t)slot * layer->size;
-        float x = rest[layer->axes[slot]], step = layer->steps[slot];
+        float x = sign * rest[layer->axes[slot]], step = layer->steps[slot];
         for (uint32_t c = 0; c < layer->size; c++) {
             float difference = x - (float)(row[c] - 128) * step;
             distances[c] += difference * difference;
         }
     }
-    uint32_t best = 0;
-    for (uint32_t c = 1; c < layer->size; c++)
-        if (distances[c] < distances[best]) best = c;
+    for (uint32_t half = 0, c = 0; half < 2; half++)
+        for (best[half] = (uint8_t)c, least[half] = distances[c]; 2 * c < (half + 1) * layer->size;
+             c++)
+            if (distances[c] < least[half]) best[half] = (uint8_t)c, least[half] = distances[c];
+}
+
+/* Choose the nearest centroid of subspace j, and take it off the coordinates. */
+static uint8_t quantize(const cd_layer *layer, uint32_t j, float *rest) {
+    uint8_t halves[2];
+    float least[2];
+    nearest(layer, j, rest, 1, halves, least);
+    uint8_t best = halves[least[1] < least[0]];
     for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++)
         rest[layer->axes[slot]] -=
             (float)(layer->centroids[(size_t)slot * layer->size + best] - 128) * layer->steps[slot];
-    return (uint8_t)best;
+    return best;
+}
+
+/* The bytes of a trellis-coded layer with the least error in all, by Viterbi's algorithm. */
+static void follow_trellis(const cd_layer *layer, const float *rest, uint8_t *code) {
+    uint8_t best[CD_MOST_CODE_BYTES][2][2], before[CD_MOST_CODE_BYTES][CD_STATES];
+    float errors[CD_STATES], next[CD_STATES], least[2][2];
+    for (unsigned state = 0; state < CD_STATES; state++) errors[state] = state ? INFINITY : 0;
+    for (uint32_t j = 0; j < layer->subspaces; j++) {
+        for (int sign = 0; sign < 2; sign++)
+            nearest(layer, j, rest, sign ? -1 : 1, best[j][sign], least[sign]);
+        for (unsigned state = 0; state < CD_STATES; state++) {
+            unsigned a = state / 2, b = (state + CD_STATES) / 2;
+            float by_a = errors[a] + least[cd_negative(a)][state & 1],
+                  by_b = errors[b] + least[cd_negative(b)][state & 1];
+            before[j][state] = (uint8_t)(by_b < by_a ? b : a);
+            next[state] = by_b < by_a ? by_b : by_a;
+        }
+        memcpy(errors, next, sizeof errors);
+    }
+    unsigned state = 0;
+    for (unsigned other = 1; other < CD_STATES; other++)
+        if (errors[other] < errors[state]) state = other;
+    for (uint32_t j = layer->subspaces; j--; state = before[j][state])
+        code[j] = best[j][cd_negative(before[j][state])][state & 1];
 }
 
 cd_status cd_encode(const cd_codebook *book, const float *vector, size_t dim, uint8_t *code) {
@@ -118,7 +153,10 @@ cd_status cd_encode(const cd_codebook *book, const float *vector, size_t dim, ui
         uint8_t low = quantize(&book->scan, j, rest);
         *code++ = (uint8_t)(low | quantize(&book->scan, j + 1, rest) << 4);
     }
-    for (uint32_t j = 0; j < book->fine.subspaces; j++) *code++ = quantize(&book->fine, j, rest);
+    if (book->fine.trellis) follow_trellis(&book->fine, rest, code);
+    else
+        for (uint32_t j = 0; j < book->fine.subspaces; j++)
+            code[j] = quantize(&book->fine, j, rest);
     free(centred);
     return CD_OK;
 }

@@ -7,6 +7,7 @@
 
 #define ATTEMPTS 5
 /* clipdiet/runtime/kernel.py has the same defaults. */
+#define SCORED_IN_FULL 2048
 #define PROBE 0.12
 #define FEWEST_SCANNED 1200000.0
 
@@ -214,9 +215,10 @@ cd_status cd_index_search(cd_index *index, const float *queries, size_t count, s
             rows = restrict_part(part, &options, bits), bits += cd_bitmap_size(part->count);
         live += rows, partitions += part->partitions, partitioned += part->partitions ? rows : 0;
     }
-    size_t shortlist = options.shortlist
-                           ? options.shortlist
-                           : 80 + 8 * k + (size_t)(live < 800000 ? live / 200 : 3800 + live / 4000);
+    size_t shortlist = options.shortlist;
+    if (!shortlist && live <= SCORED_IN_FULL) shortlist = (size_t)live;
+    if (!shortlist)
+        shortlist = 20 + 5 * k + (size_t)(live < 800000 ? live / 200 : 3800 + live / 4000);
     shortlist = shortlist < k ? k : shortlist;
     shortlist = shortlist <= live ? shortlist : live ? (size_t)live : 1;
     double probe =

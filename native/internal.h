@@ -20,6 +20,7 @@
 #include "clipdiet.h"
 
 #define CD_BLOCK 32
+#define CD_RUN 32 /* blocks scanned between two looks at the candidates */
 #define CD_ALIGNMENT 64
 #define CD_MOST_SCAN_BYTES 16
 #define CD_MOST_CODE_BYTES 256
@@ -95,6 +96,7 @@ typedef struct {
     const uint32_t *bounds, *axes;
     const float *steps;
     const uint8_t *centroids; /* [slots, size] */
+    bool trellis;
 } cd_layer;
 
 struct cd_codebook {
@@ -110,6 +112,17 @@ cd_status cd_codebook_parse(cd_bytes centroids, cd_bytes transforms, cd_codebook
 
 static inline size_t cd_scan_bytes(const cd_codebook *codebook) {
     return codebook->scan.subspaces / 2;
+}
+
+/* In a trellis-coded layer, the top bits of the bytes 1, 3 and 4 places before a byte give its
+ * sign. A state holds the last four of them, the latest lowest. */
+#define CD_STATES 16
+
+static inline unsigned cd_negative(unsigned state) { return (state ^ state >> 2 ^ state >> 3) & 1; }
+
+/* The same for the eight bytes of `word`, which follow those of `last`, in the top bit of each. */
+static inline uint64_t cd_negatives(uint64_t word, uint64_t last) {
+    return (word << 8 ^ word << 24 ^ word << 32) ^ (last >> 56 ^ last >> 40 ^ last >> 32);
 }
 
 /* ---- kernel_*.c: the hot loops, once for each kind of CPU ---- */
@@ -129,17 +142,21 @@ static inline uint64_t cd_key(uint16_t score, uint64_t place) {
 
 typedef struct {
     const char *name;
-    /* out[r] = matrix[r] . vector */
-    void (*project)(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector,
-                    int32_t *out);
+    /* out[v][r] = matrix[r] . vectors[v], for `count` vectors */
+    void (*project)(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vectors,
+                    size_t count, int32_t *out);
     /* out[c] = sum over the slots s of weights[s] * (centroids[s][c] - 128) */
     void (*table)(const uint8_t *centroids, size_t slots, size_t size, const int16_t *weights,
                   int32_t *out);
-    /* Append the positions of `blocks` blocks that reach the floor. `lut` is [bytes, 2, 16], with
-     * entries up to 127. There is room for all. */
+    /* Append, in any order, the positions of up to CD_RUN blocks that reach the floor. `lut` is
+     * [bytes, 2, 16], with entries up to 127. There is room for all. */
     void (*scan)(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_t *lut,
                  uint64_t place, cd_candidates *candidates);
+    /* The sum over j of +-tables[j][code[j]]. */
+    int32_t (*look_up)(const int32_t *tables, const uint8_t *code, size_t bytes, bool trellis);
 } cd_kernel;
+
+int32_t cd_look_up(const int32_t *tables, const uint8_t *code, size_t bytes, bool trellis);
 
 extern const cd_kernel cd_portable;
 /* The SIMD kernel that this CPU can run, or NULL. */

@@ -13,24 +13,42 @@ INLINE __m256i load_twice(const void *at) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128(at));
 }
 
-static AVX2 void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector,
-                         int32_t *out) {
-    size_t r = 0;
-    for (; dim % 16 == 0 && r + 4 <= rows; r += 4, matrix += 4 * dim) {
-        __m256i a = _mm256_setzero_si256(), b = a, c = a, d = a;
-        for (size_t i = 0; i < dim; i += 16) {
-            __m256i x = load(vector + i);
-            a = _mm256_add_epi32(a, _mm256_madd_epi16(x, load(matrix + i)));
-            b = _mm256_add_epi32(b, _mm256_madd_epi16(x, load(matrix + dim + i)));
-            c = _mm256_add_epi32(c, _mm256_madd_epi16(x, load(matrix + 2 * dim + i)));
-            d = _mm256_add_epi32(d, _mm256_madd_epi16(x, load(matrix + 3 * dim + i)));
+INLINE __m128i totals(const __m256i sums[4]) {
+    __m256i both =
+        _mm256_hadd_epi32(_mm256_hadd_epi32(sums[0], sums[1]), _mm256_hadd_epi32(sums[2], sums[3]));
+    return _mm_add_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+}
+
+/* Four rows against one vector or two. */
+INLINE void project_tile(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vectors,
+                         int count, int32_t *out) {
+    __m256i sums[2][4];
+    for (int v = 0; v < count; v++)
+        for (int r = 0; r < 4; r++) sums[v][r] = _mm256_setzero_si256();
+    for (size_t i = 0; i < dim; i += 16)
+        for (int r = 0; r < 4; r++) {
+            __m256i row = load(matrix + r * dim + i);
+            for (int v = 0; v < count; v++)
+                sums[v][r] = _mm256_add_epi32(sums[v][r],
+                                              _mm256_madd_epi16(row, load(vectors + v * dim + i)));
         }
-        __m256i sums = _mm256_hadd_epi32(_mm256_hadd_epi32(a, b), _mm256_hadd_epi32(c, d));
-        __m128i total =
-            _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
-        _mm_storeu_si128((void *)(out + r), total);
+    for (int v = 0; v < count; v++) _mm_storeu_si128((void *)(out + v * rows), totals(sums[v]));
+}
+
+/* The matrix is too large for the nearest caches, so each part of it serves all the vectors. */
+static AVX2 void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vectors,
+                         size_t count, int32_t *out) {
+    if (dim % 16 || rows < 4) {
+        cd_portable.project(matrix, rows, dim, vectors, count, out);
+        return;
     }
-    cd_portable.project(matrix, rows - r, dim, vector, out + r);
+    for (size_t next = 0; next < rows; next += 4) {
+        size_t r = next + 4 <= rows ? next : rows - 4, v = 0;
+        for (; v + 2 <= count; v += 2)
+            project_tile(matrix + r * dim, rows, dim, vectors + v * dim, 2, out + v * rows + r);
+        if (v < count)
+            project_tile(matrix + r * dim, rows, dim, vectors + v * dim, 1, out + v * rows + r);
+    }
 }
 
 /* Two slots at a time: their bytes are interleaved, and one multiply-add takes both weights. */
@@ -80,22 +98,23 @@ INLINE void add_byte(const uint8_t *codes, __m256i low_table, __m256i high_table
     *odd = _mm256_add_epi16(*odd, _mm256_srli_epi16(pair, 8));
 }
 
-INLINE uint64_t *keep(__m256i all, __m256i odd, __m256i below_floor, uint64_t place,
-                      uint64_t *keys) {
+/* The scores of a run, and a queue of its blocks that have rows to hand over. Whether a row reaches
+ * the floor is a coin toss, so nothing here branches on it. */
+typedef struct {
+    uint16_t sums[CD_RUN][2][16];
+    uint64_t queue[CD_RUN]; /* block << 32 | a bit for each row */
+} passing;
+
+INLINE size_t note(passing *run, size_t queued, size_t block, __m256i all, __m256i odd,
+                   __m256i below_floor) {
     __m256i even = _mm256_sub_epi16(all, _mm256_slli_epi16(odd, 8));
     uint32_t passed =
         ((uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi16(even, below_floor)) & 0x55555555u) |
         ((uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi16(odd, below_floor)) & 0xAAAAAAAAu);
-    if (passed) {
-        uint16_t sums[2][16];
-        _mm256_storeu_si256((void *)sums[0], even);
-        _mm256_storeu_si256((void *)sums[1], odd);
-        for (; passed; passed &= passed - 1) {
-            int i = __builtin_ctz(passed);
-            *keys++ = cd_key(sums[i & 1][i >> 1], place + i);
-        }
-    }
-    return keys;
+    _mm256_storeu_si256((void *)run->sums[block][0], even);
+    _mm256_storeu_si256((void *)run->sums[block][1], odd);
+    run->queue[queued] = (uint64_t)block << 32 | passed;
+    return queued + (passed != 0);
 }
 
 /* Two blocks at a time share the loads of the tables. */
@@ -103,8 +122,9 @@ INLINE void scan_blocks(const uint8_t *codes, size_t blocks, size_t bytes, const
                         uint64_t place, cd_candidates *candidates) {
     const __m256i below_floor = _mm256_set1_epi16((int16_t)(candidates->floor - 1));
     const size_t stride = bytes * CD_BLOCK;
-    uint64_t *keys = candidates->keys + candidates->count;
-    for (size_t block = 0; block < blocks; block += 2, place += 2 * CD_BLOCK) {
+    passing run;
+    size_t queued = 0;
+    for (size_t block = 0; block < blocks; block += 2) {
         bool two = block + 1 < blocks;
         const uint8_t *a = codes + block * stride, *b = two ? a + stride : a;
         __m256i all_a = _mm256_setzero_si256(), odd_a = all_a, all_b = all_a, odd_b = all_a;
@@ -115,9 +135,19 @@ INLINE void scan_blocks(const uint8_t *codes, size_t blocks, size_t bytes, const
             add_byte(a + at, low_table, high_table, &all_a, &odd_a);
             add_byte(b + at, low_table, high_table, &all_b, &odd_b);
         }
-        keys = keep(all_a, odd_a, below_floor, place, keys);
-        if (two) keys = keep(all_b, odd_b, below_floor, place + CD_BLOCK, keys);
+        queued = note(&run, queued, block, all_a, odd_a, below_floor);
+        if (two) queued = note(&run, queued, block + 1, all_b, odd_b, below_floor);
     }
+    uint64_t *keys = candidates->keys + candidates->count;
+    /* Each pass hands over a row of every block in the queue, and keeps those that have more. */
+    for (size_t left; queued; queued = left)
+        for (size_t at = left = 0; at < queued; at++) {
+            uint64_t entry = run.queue[at], block = entry >> 32;
+            int i = __builtin_ctzll(entry);
+            *keys++ = cd_key(run.sums[block][i & 1][i >> 1], place + block * CD_BLOCK + i);
+            run.queue[left] = entry &= entry - 1;
+            left += (uint32_t)entry != 0;
+        }
     candidates->count = (size_t)(keys - candidates->keys);
 }
 
@@ -128,8 +158,26 @@ static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const u
     else scan_blocks(codes, blocks, bytes, lut, place, candidates);
 }
 
+/* The entries are loaded one by one, since a gather instruction is slow on many CPUs. */
+static AVX2 int32_t look_up(const int32_t *t, const uint8_t *code, size_t bytes, bool trellis) {
+    if (bytes % 8) return cd_look_up(t, code, bytes, trellis);
+    __m256i sums = _mm256_setzero_si256();
+    for (uint64_t last = 0; bytes; bytes -= 8, code += 8, t += 8 * 256) {
+        __m256i shares = _mm256_setr_epi32(
+            t[code[0]], (t + 256)[code[1]], (t + 512)[code[2]], (t + 768)[code[3]],
+            (t + 1024)[code[4]], (t + 1280)[code[5]], (t + 1536)[code[6]], (t + 1792)[code[7]]);
+        uint64_t word = trellis ? cd_u64(code) : 0;
+        __m128i signs = _mm_cvtsi64_si128((int64_t)(cd_negatives(word, last) | 0x0101010101010101));
+        sums = _mm256_add_epi32(sums, _mm256_sign_epi32(shares, _mm256_cvtepi8_epi32(signs)));
+        last = word;
+    }
+    __m128i half = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+    half = _mm_add_epi32(half, _mm_shuffle_epi32(half, 0x4E));
+    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 0xB1)));
+}
+
 const cd_kernel *cd_avx2(void) {
-    static const cd_kernel kernel = {"avx2", project, table, scan};
+    static const cd_kernel kernel = {"avx2", project, table, scan, look_up};
     return __builtin_cpu_supports("avx2") ? &kernel : NULL;
 }
 

@@ -4,22 +4,23 @@
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
-static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector,
-                    int32_t *out) {
+static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vectors,
+                    size_t count, int32_t *out) {
     if (dim % 8) {
-        cd_portable.project(matrix, rows, dim, vector, out);
+        cd_portable.project(matrix, rows, dim, vectors, count, out);
         return;
     }
-    for (size_t r = 0; r < rows; r++, matrix += dim) {
-        int32x4_t low = vdupq_n_s32(0), high = low;
-        for (size_t i = 0; i < dim; i += 8) {
-            int16x8_t a = vld1q_s16(matrix + i), b = vld1q_s16(vector + i);
-            low = vmlal_s16(low, vget_low_s16(a), vget_low_s16(b));
-            high = vmlal_high_s16(high, a, b);
+    for (size_t r = 0; r < rows; r++, matrix += dim)
+        for (size_t v = 0; v < count; v++) {
+            int32x4_t low = vdupq_n_s32(0), high = low;
+            for (size_t i = 0; i < dim; i += 8) {
+                int16x8_t a = vld1q_s16(matrix + i), b = vld1q_s16(vectors + v * dim + i);
+                low = vmlal_s16(low, vget_low_s16(a), vget_low_s16(b));
+                high = vmlal_high_s16(high, a, b);
+            }
+            uint32x4_t sums = vaddq_u32(vreinterpretq_u32_s32(low), vreinterpretq_u32_s32(high));
+            out[v * rows + r] = (int32_t)vaddvq_u32(sums);
         }
-        out[r] =
-            (int32_t)vaddvq_u32(vaddq_u32(vreinterpretq_u32_s32(low), vreinterpretq_u32_s32(high)));
-    }
 }
 
 static void table(const uint8_t *centroids, size_t slots, size_t size, const int16_t *weights,
@@ -80,7 +81,7 @@ static void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_
 }
 
 const cd_kernel *cd_neon(void) {
-    static const cd_kernel kernel = {"neon", project, table, scan};
+    static const cd_kernel kernel = {"neon", project, table, scan, cd_look_up};
     return &kernel;
 }
 

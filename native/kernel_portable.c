@@ -2,13 +2,14 @@
 #include "internal.h"
 
 /* Sums are unsigned so that a damaged file makes them wrap, as SIMD does, and nothing worse. */
-static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vector,
-                    int32_t *out) {
-    for (size_t r = 0; r < rows; r++, matrix += dim) {
-        uint32_t sum = 0;
-        for (size_t i = 0; i < dim; i++) sum += (uint32_t)(matrix[i] * vector[i]);
-        out[r] = (int32_t)sum;
-    }
+static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vectors,
+                    size_t count, int32_t *out) {
+    for (size_t r = 0; r < rows; r++, matrix += dim)
+        for (size_t v = 0; v < count; v++) {
+            uint32_t sum = 0;
+            for (size_t i = 0; i < dim; i++) sum += (uint32_t)(matrix[i] * vectors[v * dim + i]);
+            out[v * rows + r] = (int32_t)sum;
+        }
 }
 
 static void table(const uint8_t *restrict centroids, size_t slots, size_t size,
@@ -33,7 +34,18 @@ static void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_
     }
 }
 
-const cd_kernel cd_portable = {"portable", project, table, scan};
+int32_t cd_look_up(const int32_t *tables, const uint8_t *code, size_t bytes, bool trellis) {
+    int32_t sum = 0;
+    unsigned state = 0;
+    for (size_t j = 0; j < bytes; j++, tables += 256) {
+        int32_t negative = -(int32_t)(cd_negative(state) & trellis);
+        sum += (tables[code[j]] ^ negative) - negative;
+        state = state << 1 | code[j] >> 7;
+    }
+    return sum;
+}
+
+const cd_kernel cd_portable = {"portable", project, table, scan, cd_look_up};
 
 const cd_kernel *cd_fastest_kernel(void) {
     return cd_avx2() ? cd_avx2() : cd_neon() ? cd_neon() : &cd_portable;

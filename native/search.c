@@ -3,6 +3,7 @@
 #include "internal.h"
 
 #define ROW_LENGTH 32000.0
+#define GROUP 16 /* queries that are projected together */
 #define AHEAD 12 /* candidates whose codes are fetched before they are needed */
 
 #ifdef __GNUC__
@@ -32,39 +33,45 @@ typedef struct {
 } query;
 
 /* To the nearest integer, ties to even, as NumPy's rint. Far quicker than libm's where there is no
- * instruction for it. The store keeps a compiler from fusing the addition with a product before it.
- */
-static inline int16_t round_even(const double *value) {
-    double shifted = *(const volatile double *)value + 6755399441055744.0;
-    return (int16_t)cd_u64((const uint8_t *)&shifted);
+ * instruction for it. It is a loop of its own, so that the addition is not fused with a product. */
+static void round_even(const double *values, size_t count, int16_t *rounded) {
+    for (size_t i = 0; i < count; i++) {
+        double shifted = values[i] + 6755399441055744.0;
+        rounded[i] = (int16_t)cd_u64((const uint8_t *)&shifted);
+    }
 }
 
-static void weigh(query *q, const float *vector) {
-    const cd_codebook *book = q->plan->codebook;
-    double length = 0, largest = 0;
-    for (size_t i = 0; i < book->dim; i++) length += (double)vector[i] * vector[i];
+/* Returns the vector's length. */
+static double round_query(query *q, const float *vector, int16_t *rounded) {
+    size_t dim = q->plan->codebook->dim;
+    double length = 0;
+    for (size_t i = 0; i < dim; i++) length += (double)vector[i] * vector[i];
     length = length ? sqrt(length) : 1;
-    for (size_t i = 0; i < book->dim; i++) q->real[i] = vector[i] * (ROW_LENGTH / length);
-    for (size_t i = 0; i < book->dim; i++) q->rounded[i] = round_even(q->real + i);
-    q->plan->kernel->project(book->decoder, book->axes + 1, book->dim, q->rounded, q->by_axis);
+    for (size_t i = 0; i < dim; i++) q->real[i] = vector[i] * (ROW_LENGTH / length);
+    round_even(q->real, dim, rounded);
+    return length;
+}
 
+static void weigh(query *q, const int32_t *by_axis, double length) {
+    const cd_codebook *book = q->plan->codebook;
+    double largest = 0;
     size_t slots = 0;
     const cd_layer *layers[] = {&book->scan, &book->fine};
     for (int l = 0; l < 2; l++)
         for (size_t slot = 0; slot < layers[l]->slots; slot++) {
             uint32_t axis = layers[l]->axes[slot];
             double weight =
-                q->by_axis[axis] * (double)book->decoder_scales[axis] * layers[l]->steps[slot];
+                by_axis[axis] * (double)book->decoder_scales[axis] * layers[l]->steps[slot];
             q->real[slots++] = weight;
             largest = fabs(weight) > largest ? fabs(weight) : largest;
         }
     size_t limit = (1u << 23) / slots;
     double step = largest ? largest / (limit < 32767 ? limit : 32767) : 1;
     for (size_t slot = 0; slot < slots; slot++) q->real[slot] /= step;
-    for (size_t slot = 0; slot < slots; slot++) q->weights[slot] = round_even(q->real + slot);
+    round_even(q->real, slots, q->weights);
     q->unit = step * (length / ROW_LENGTH);
     q->offset =
-        q->by_axis[book->axes] * (double)book->decoder_scales[book->axes] * (length / ROW_LENGTH);
+        by_axis[book->axes] * (double)book->decoder_scales[book->axes] * (length / ROW_LENGTH);
 }
 
 static void fill_tables(const cd_kernel *kernel, const cd_layer *layer, const int16_t *weights,
@@ -92,8 +99,11 @@ static void fill_lut(query *q) {
         q->lut_base += lowest;
     }
     uint32_t step = (tallest + 126) / 127;
+    double inverse =
+        1.0 / step; /* Half a unit from any multiple of `step`, its error is harmless. */
     for (size_t j = 0; j < subspaces; j++)
-        for (int c = 0; c < 16; c++) q->lut[j][c] = (uint8_t)((heights[j][c] + step - 1) / step);
+        for (int c = 0; c < 16; c++)
+            q->lut[j][c] = (uint8_t)(int32_t)(((int32_t)heights[j][c] + (step - 0.5)) * inverse);
     q->lut_step = step;
 }
 
@@ -147,22 +157,12 @@ static void offer(query *q, hit item) {
  * needed. */
 static inline void score(query *q, const cd_part *part, uint32_t position, uint32_t row,
                          int64_t bound) {
-    size_t bytes = q->plan->codebook->fine.subspaces, scan_bytes = cd_scan_bytes(q->plan->codebook),
-           j = 0;
-    const uint8_t *code = part->fine + row * bytes;
-    const int32_t *tables = q->fine_tables;
-    int32_t sum = 0, other = 0;
-    for (; j + 8 <= bytes;
-         j += 8, tables += 2048) { /* Loads are the limit, so four bytes come in one. */
-        uint32_t a = cd_u32(code + j), b = cd_u32(code + j + 4);
-        sum += tables[a & 255] + (tables + 256)[a >> 8 & 255] + (tables + 512)[a >> 16 & 255] +
-               (tables + 768)[a >> 24];
-        other += (tables + 1024)[b & 255] + (tables + 1280)[b >> 8 & 255] +
-                 (tables + 1536)[b >> 16 & 255] + (tables + 1792)[b >> 24];
-    }
-    for (sum += other; j < bytes; j++, tables += 256) sum += tables[code[j]];
+    const cd_codebook *book = q->plan->codebook;
+    size_t scan_bytes = cd_scan_bytes(book), bytes = book->fine.subspaces;
+    int32_t sum = q->plan->kernel->look_up(q->fine_tables, part->fine + row * bytes, bytes,
+                                           book->fine.trellis);
     if (q->hits == q->plan->k && sum + bound < q->heap[0].score) return;
-    for (j = 0; j < scan_bytes; j++) {
+    for (size_t j = 0; j < scan_bytes; j++) {
         uint8_t packed = cd_scan_code(part, scan_bytes, position)[j * CD_BLOCK];
         sum += q->scan_tables[2 * j][packed & 15] + q->scan_tables[2 * j + 1][packed >> 4];
     }
@@ -200,10 +200,9 @@ static cd_status score_shortlist(query *q, int threads) {
     return CD_OK;
 }
 
-static cd_status answer(query *q, const float *vector, int threads, float *scores, int64_t *ids) {
+static cd_status answer(query *q, int threads, float *scores, int64_t *ids) {
     const cd_plan *plan = q->plan;
     const cd_codebook *book = plan->codebook;
-    weigh(q, vector);
     fill_tables(plan->kernel, &book->scan, q->weights, (int32_t *)q->scan_tables);
     fill_tables(plan->kernel, &book->fine, q->weights + book->scan.slots, q->fine_tables);
     q->hits = 0;
@@ -234,15 +233,17 @@ typedef struct {
 static cd_status answer_share(void *context, int thread, int threads) {
     const batch *job = context;
     const cd_plan *plan = job->plan;
-    size_t dim = plan->codebook->dim, cells = 0;
+    size_t dim = plan->codebook->dim, axes = plan->codebook->axes + 1, cells = 0;
+    size_t first = job->count * thread / threads, end = job->count * (thread + 1) / threads;
+    size_t group = end - first < GROUP ? end - first : GROUP;
     for (size_t p = 0; p < plan->part_count; p++) cells += plan->parts[p].partitions;
     query q;
     q.plan = plan;
     void *held[] = {
         q.real = cd_allocate(2 * dim, sizeof(double)),
-        q.rounded = cd_allocate(dim, sizeof(int16_t)),
+        q.rounded = cd_allocate(group * dim, sizeof(int16_t)),
         q.weights = cd_allocate(2 * dim, sizeof(int16_t)),
-        q.by_axis = cd_allocate(dim + 1, sizeof(int32_t)),
+        q.by_axis = cd_allocate(group * axes, sizeof(int32_t)),
         q.fine_tables = cd_allocate(plan->codebook->fine.subspaces, 256 * sizeof(int32_t)),
         q.cell_scores = cd_allocate(cells, sizeof(int32_t)),
         q.cell_keys = cd_allocate(cells, sizeof(uint64_t)),
@@ -251,9 +252,17 @@ static cd_status answer_share(void *context, int thread, int threads) {
     };
     cd_status status = CD_OK;
     for (size_t i = 0; i < sizeof held / sizeof *held; i++) status = held[i] ? status : CD_MEMORY;
-    for (size_t i = thread; i < job->count && !status; i += threads)
-        status = answer(&q, job->queries + i * dim, job->threads_each, job->scores + i * plan->k,
-                        job->ids + i * plan->k);
+    for (; first < end && !status; first += group) {
+        size_t count = end - first < group ? end - first : group;
+        double lengths[GROUP];
+        for (size_t i = 0; i < count; i++)
+            lengths[i] = round_query(&q, job->queries + (first + i) * dim, q.rounded + i * dim);
+        plan->kernel->project(plan->codebook->decoder, axes, dim, q.rounded, count, q.by_axis);
+        for (size_t i = 0, at = first * plan->k; i < count && !status; i++, at += plan->k) {
+            weigh(&q, q.by_axis + i * axes, lengths[i]);
+            status = answer(&q, job->threads_each, job->scores + at, job->ids + at);
+        }
+    }
     for (size_t i = 0; i < sizeof held / sizeof *held; i++) free(held[i]);
     return status;
 }

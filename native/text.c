@@ -1,6 +1,8 @@
 /* CLIP's tokenizer from the tables of tokenizer.bin, and the token table. */
 #include "internal.h"
 
+#include <errno.h>
+
 #define MOST_CHARACTERS 10000
 #define END_OF_WORD 256 /* added to the id of a word's last byte */
 #define NO_MERGE 0xFFFF
@@ -11,6 +13,8 @@ enum { OTHER, LETTER, NUMBER, SPACE };
 
 struct cd_text {
     cd_bytes tables, embeddings;
+    cd_bytes rows; /* each token's row of `embeddings`, or nothing if each has its own */
+    size_t width;
     uint32_t vocabulary, merges, classes, replacements;
     const uint32_t *pairs;  /* left << 16 | right, sorted */
     const uint16_t *merged; /* each pair's id, which is also its rank */
@@ -18,6 +22,10 @@ struct cd_text {
     const uint32_t
         *replaced; /* [replacements, 4]: a code point, then up to three that stand for it */
 };
+
+static size_t row_of(const cd_text *text, size_t id) {
+    return text->rows.data ? ((const uint16_t *)text->rows.data)[id] : id;
+}
 
 static cd_status parse(cd_text *text) {
     const uint8_t *header = text->tables.data;
@@ -35,13 +43,22 @@ static cd_status parse(cd_text *text) {
         return CD_DAMAGED;
     for (uint32_t i = 0; i < text->merges; i++)
         if (text->merged[i] >= text->vocabulary) return CD_DAMAGED;
-    return text->embeddings.size % text->vocabulary ? CD_DAMAGED : CD_OK;
+    if (text->rows.data && text->rows.size != 2 * (size_t)text->vocabulary) return CD_DAMAGED;
+    size_t rows = 0;
+    for (uint32_t id = 0; id < text->vocabulary; id++)
+        if (row_of(text, id) >= rows) rows = row_of(text, id) + 1;
+    text->width = text->embeddings.size / rows;
+    return text->embeddings.size % rows ? CD_DAMAGED : CD_OK;
 }
 
 cd_status cd_text_open(const char *bundle, cd_text **opened) {
     cd_text *text = calloc(1, sizeof *text);
     cd_status status = text ? cd_read_file(bundle, "tokenizer.bin", &text->tables) : CD_MEMORY;
     if (!status) status = cd_map_file(bundle, "tokens.i8", &text->embeddings);
+    if (!status) {
+        status = cd_read_file(bundle, "token_rows.u16", &text->rows);
+        if (status == CD_IO && errno == ENOENT) status = CD_OK;
+    }
     if (!status) status = parse(text);
     if (status) cd_text_close(text);
     *opened = status ? NULL : text;
@@ -51,11 +68,12 @@ cd_status cd_text_open(const char *bundle, cd_text **opened) {
 void cd_text_close(cd_text *text) {
     if (!text) return;
     free(text->tables.data);
+    free(text->rows.data);
     cd_unmap(text->embeddings);
     free(text);
 }
 
-size_t cd_text_width(const cd_text *text) { return text->embeddings.size / text->vocabulary; }
+size_t cd_text_width(const cd_text *text) { return text->width; }
 
 /* How many of `count` sorted keys, `stride` apart, are at most `key`. */
 static size_t rank(const uint32_t *keys, size_t count, size_t stride, uint32_t key) {
@@ -195,7 +213,7 @@ cd_status cd_text_inputs(const cd_text *text, const char *utf8, int8_t *tokens, 
     int length = cd_tokenize(text, utf8, ids);
     size_t width = cd_text_width(text);
     for (int i = 0; length > 0 && i < CD_CONTEXT; i++) {
-        memcpy(tokens + i * width, text->embeddings.data + ids[i] * width, width);
+        memcpy(tokens + i * width, text->embeddings.data + row_of(text, ids[i]) * width, width);
         mask[i] = i < length;
     }
     return length > 0 ? CD_OK : CD_MEMORY;

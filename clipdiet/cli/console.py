@@ -1,5 +1,6 @@
 """What every command does around its work: progress on stderr, one message for an error."""
 
+import io
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ from clipdiet.errors import CheckFailed, ClipdietError
 _BUILD_MODULES = {
     *("ai_edge_litert", "coremltools", "flatbuffers", "lightning", "onnx", "open_clip"),
     *("platformdirs", "safetensors", "scipy", "skimage", "timm", "torch", "torchvision"),
+    *("jinja2", "matplotlib", "webdataset", "wn"),
 }
 _SECONDS_BETWEEN_LINES = 20
 
@@ -38,6 +40,12 @@ def running(as_json: bool) -> Iterator[None]:
         if as_json:
             print_json({"error": message})
         raise typer.Exit(status) from error
+
+
+def silence_followers() -> None:
+    """Of the processes that torchrun starts, only the first prints results."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
+        sys.stdout = io.StringIO()
 
 
 def _explain(error: BaseException) -> tuple[str, int]:

@@ -8,7 +8,12 @@ from typer import Argument, Option
 from clipdiet.runtime.backends import Backend as BackendName
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Data = Annotated[list[Path], Argument(help="Folders of photos, with or without captions.")]
+Data = Annotated[
+    list[Path], Argument(help="Folders of photos, with or without captions, or shards.")
+]
+General = Annotated[
+    list[Path] | None, Option(help="General photos to mix in. May be given many times.")
+]
 ModelName = Annotated[str, Option(help="A bundle, starter, teacher or teacher:NAME.")]
 Backend = Annotated[BackendName | None, Option(help="The runtime. ONNX if the bundle has it.")]
 Formats = Annotated[str, Option("--format", help="Which of onnx, tflite and coreml, with commas.")]
@@ -19,7 +24,9 @@ Start = Annotated[
 ]
 Texts = Annotated[Path | None, Option(help="A file of queries like your users', one a line.")]
 RecipeFile = Annotated[Path | None, Option("--recipe", help="A TOML file of training settings.")]
-Preset = Annotated[Literal["tiny"], Option(help="The student's size.")]
+Preset = Annotated[
+    Literal["tiny", "small"] | None, Option(help="The student's size. tiny by default.")
+]
 Teacher = Annotated[str | None, Option(help="An open_clip model, as ARCHITECTURE/TAG.")]
-Backbone = Annotated[str | None, Option(help="A timm CNN, with --from none.")]
+Backbone = Annotated[str | None, Option(help="A timm model, with --from none.")]
 Seed = Annotated[int | None, Option(help="The seed of all that is random in training.")]

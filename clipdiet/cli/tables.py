@@ -63,10 +63,11 @@ def verification(checked: "Verification") -> None:
 def exported(result: "Exported") -> None:
     verification(result.verification)
     figures(result.figures)
-    for note in result.notes:
+    for note in (*result.notes, *result.advice):
         say(note)
     size = f"{result.parameters / 1e6:.2f}M parameters"
     say(f"Wrote and verified {result.bundle}: {', '.join(result.formats)}; {size}.")
+    say(f"The report is {result.report}.")
 
 
 def hits(found: Sequence["Hit"]) -> None:

@@ -27,4 +27,4 @@ def command(
         echo(f"error: {printable(checked.summary)}", err=True)
         raise Exit(1)
     if not json:
-        say("Every scale and weight is the integer graph's, and no operator is in float.")
+        say("Every scale and weight is the integer graph's.")

@@ -6,8 +6,9 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from clipdiet.errors import InputError
 
@@ -28,21 +29,30 @@ _HEADER_WITHIN = 20
 _GLANCE = 2**16
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text. Save it with the encoding UTF-8.") from error
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
 
 
-def read_sentences(path: Path) -> list[str]:
+def read_text(path: Path) -> str:
+    with _opened(path) as file:
+        return file.read()
+
+
+def read_sentences(path: Path) -> Iterator[str]:
     """One sentence a line, without blank lines."""
-    sentences = list(filter(None, map(str.strip, read_text(path).split("\n"))))
-    if not sentences:
-        raise InputError(f"{path}: holds no sentences")
-    return sentences
+    with _opened(path) as file:
+        sentences = filter(None, map(str.strip, file))
+        if (first := next(sentences, None)) is None:
+            raise InputError(f"{path}: holds no sentences")
+        yield first
+        yield from sentences
 
 
 def is_caption_table(path: Path) -> bool:

@@ -20,17 +20,18 @@ MOST_VALIDATION = 300
 MOST_HELD_OUT = 500
 
 _THUMBNAIL = 16
+LAYOUT_SIZE = 2 * _THUMBNAIL * (_THUMBNAIL - 1)
 _SAME_LAYOUT = 0.95
 _SAME_CONTENT = 0.88
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Split:
     """Positions of photos. Validation stops training; held-out photos give the figures."""
 
-    train: list[int]
-    validation: list[int]
-    held_out: list[int]
+    train: NDArray[np.int64]
+    validation: NDArray[np.int64]
+    held_out: NDArray[np.int64]
 
 
 def layout(pixels: Pixels) -> Vectors:
@@ -40,26 +41,50 @@ def layout(pixels: Pixels) -> Vectors:
     return unit(np.concatenate([np.diff(values, axis=axis).ravel() for axis in (0, 1)]))
 
 
-def near_duplicate_groups(embeddings: Vectors, layouts: Vectors) -> NDArray[np.int32]:
-    """A group number for each photo. Chains count: a slow pan is one group.
+@dataclass(frozen=True, eq=False)
+class Traits:
+    """What near-duplicates share.
 
-    Two photos are linked if their embeddings or their layouts nearly agree. Every picture from one
-    fixed camera has nearly the same of both, so they are compared less their mean.
+    Every picture from one fixed camera has nearly the same embedding and layout, so both are
+    compared less their `means`.
     """
-    count = len(embeddings)
-    contents, shapes = (unit(x - x.mean(0)) for x in (embeddings, layouts))
-    groups = np.arange(count, dtype=np.int32)
-    step = max(1, 2**22 // count)
-    for start in range(0, count, step):
-        rows, rest = slice(start, start + step), slice(start, None)
-        cosines = embeddings[rows] @ embeddings[rest].T
-        linked = (cosines > 0.9) & (contents[rows] @ contents[rest].T > _SAME_CONTENT)
-        linked |= (cosines > 0.8) & (shapes[rows] @ shapes[rest].T > _SAME_LAYOUT)
-        linked |= cosines > 0.999
-        a, b = (groups[start + side] for side in np.nonzero(linked))
-        links = coo_array((np.ones(len(a), bool), (a, b)), shape=(count, count))
-        groups = connected_components(links, directed=False)[1][groups]
-    return groups
+
+    embeddings: Vectors
+    contents: Vectors
+    shapes: Vectors
+    means: tuple[Vectors, Vectors]
+
+    @classmethod
+    def of(cls, embeddings: Vectors, layouts: Vectors, like: "Traits | None" = None) -> "Traits":
+        means = like.means if like else (embeddings.mean(0), layouts.mean(0))
+        return cls(embeddings, unit(embeddings - means[0]), unit(layouts - means[1]), means)
+
+    @classmethod
+    def by_layout(cls, layouts: Vectors) -> "Traits":
+        """Without a teacher. A student's embeddings are too coarse, and chain unlike photos."""
+        return cls.of(layouts, layouts)
+
+    def __getitem__(self, rows: slice) -> "Traits":
+        return Traits(self.embeddings[rows], self.contents[rows], self.shapes[rows], self.means)
+
+    def links(self, others: "Traits") -> NDArray[np.bool_]:
+        """Which pairs nearly agree in their embeddings or in their layouts, [ours, theirs]."""
+        cosines = self.embeddings @ others.embeddings.T
+        linked = (cosines > 0.9) & (self.contents @ others.contents.T > _SAME_CONTENT)
+        linked |= (cosines > 0.8) & (self.shapes @ others.shapes.T > _SAME_LAYOUT)
+        return linked | (cosines > 0.999)
+
+    def groups(self) -> NDArray[np.int32]:
+        """A group number for each photo. Chains count: a slow pan is one group."""
+        count = len(self.embeddings)
+        groups = np.arange(count, dtype=np.int32)
+        step = max(1, 2**22 // count)
+        for start in range(0, count, step):
+            linked = self[start : start + step].links(self[start:])
+            a, b = (groups[start + side] for side in np.nonzero(linked))
+            links = coo_array((np.ones(len(a), bool), (a, b)), shape=(count, count))
+            groups = connected_components(links, directed=False)[1][groups]
+        return groups
 
 
 def split(groups: NDArray[np.int32], digests: Sequence[bytes]) -> Split:
@@ -78,8 +103,8 @@ def split(groups: NDArray[np.int32], digests: Sequence[bytes]) -> Split:
         )
     # Small groups go first where there is too little else, so that neither side stays empty.
     largest = max(SHARE * len(digests) / 2, sorted(map(len, members.values()))[MIN_GROUPS // 2])
-    dealt = Split([], [], [])
-    quotas = [(dealt.held_out, MOST_HELD_OUT), (dealt.validation, MOST_VALIDATION)]
+    train, validation, held_out = list[int](), list[int](), list[int]()
+    quotas = [(held_out, MOST_HELD_OUT), (validation, MOST_VALIDATION)]
     sides = [(side, min(most, SHARE * len(digests))) for side, most in quotas]
     eligible = sum(len(group) <= largest for group in members.values())
     taken = [0, 0]
@@ -91,5 +116,5 @@ def split(groups: NDArray[np.int32], digests: Sequence[bytes]) -> Split:
                 taken[number] += 1
                 break
         else:
-            dealt.train.extend(group)
-    return dealt
+            train.extend(group)
+    return Split(*(np.array(side, np.int64) for side in (train, validation, held_out)))

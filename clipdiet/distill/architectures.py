@@ -1,4 +1,4 @@
-"""The `tiny` student as ordinary torch modules, and its lowering to networks."""
+"""The students as ordinary torch modules, and their lowering to networks."""
 
 from typing import Any
 
@@ -8,16 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from clipdiet.distill.balance import Balance
+from clipdiet.distill.presets import Preset
 from clipdiet.errors import InputError
 from clipdiet.quant.graph import PIXELS, Input
 from clipdiet.quant.lower import lower
 from clipdiet.quant.network import Network
 from clipdiet.quant.views import Unsupported
 from clipdiet.runtime.tokens import CONTEXT_LENGTH
-
-BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
-IMAGE_SIZE = 224
-TOKEN_WIDTH = 48
 
 
 class ImageTower(nn.Module):
@@ -28,13 +26,16 @@ class ImageTower(nn.Module):
         self.backbone = backbone
         self.prefix = getattr(backbone, "num_prefix_tokens", 0)
         self.head = nn.Linear((2 if self.prefix else 1) * backbone.num_features, dim)
+        self.balance = Balance(dim)
 
     def forward(self, pixels: Tensor) -> Tensor:
         x = self.backbone.forward_features(pixels)
         if x.ndim == 4:
-            return self.head(x.mean((2, 3)))
-        patches = x[:, self.prefix :].mean(1)
-        return self.head(torch.cat([x[:, 0], patches], 1) if self.prefix else patches)
+            pooled = x.mean((2, 3))
+        else:
+            patches = x[:, self.prefix :].mean(1)
+            pooled = torch.cat([x[:, 0], patches], 1) if self.prefix else patches
+        return self.balance(self.head(pooled))
 
 
 class TextBlock(nn.Module):
@@ -57,9 +58,10 @@ class TextBlock(nn.Module):
 class TextEncoder(nn.Module):
     """Max pooling, unlike a mean, gives one word and seventy the same 8-bit range."""
 
-    def __init__(self, dim: int, width: int = 144, pooled: int = 768) -> None:
+    def __init__(self, dim: int, preset: Preset) -> None:
         super().__init__()
-        self.stem = nn.Conv2d(TOKEN_WIDTH, width, 1)
+        width, pooled = preset.text_width, preset.pooled_width
+        self.stem = nn.Conv2d(preset.token_width, width, 1)
         self.blocks = nn.Sequential(*(TextBlock(width, kernel) for kernel in (3, 3, 5)))
         self.features = nn.Conv2d(width, pooled, 1)
         self.head = nn.Conv2d(pooled, dim, 1)
@@ -103,9 +105,9 @@ def _fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[f
     stem.assign(stem.weight / (deviations * PIXELS.scale), stem.bias + shift)
 
 
-def text_network(typical: np.ndarray) -> Network:
+def text_network(typical: np.ndarray, preset: Preset) -> Network:
     """An untrained text network whose output starts near the embedding `typical`."""
-    encoder = TextEncoder(len(typical))
+    encoder = TextEncoder(len(typical), preset)
     encoder.head.bias = nn.Parameter(torch.tensor(typical) * len(typical) ** 0.5)
-    tokens, mask = (1, CONTEXT_LENGTH, TOKEN_WIDTH), (1, CONTEXT_LENGTH, 1)
+    tokens, mask = (1, CONTEXT_LENGTH, preset.token_width), (1, CONTEXT_LENGTH, 1)
     return lower(encoder, (Input("tokens", tokens), Input("mask", mask)))

@@ -1,73 +1,103 @@
 """Which photos and texts meet in each step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-from clipdiet.distill.corpus import Corpus
-
-Positions = NDArray[np.int64]
+from clipdiet.distill.corpus import APT, Corpus
+from clipdiet.distill.rows import Positions
 
 _FEWEST_STEPS = 4
-_PHOTOS_FOR_TEXTS = 1024
-_VALIDATION_TEXTS = 1500
+_PHOTOS_FOR_TEXTS = 512
+_VALIDATION_TEXTS = 300
+_APT_SHARE = 0.25
+_CAPTIONS = 3
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Positions in the corpus. Text i is a caption of photo i, for each i below `paired`."""
+    """Rows of the corpus. The first texts are captions, and `owners` are their photos' places."""
 
     photos: Positions
     texts: Positions
-    paired: int = 0
+    owners: Positions
 
 
 @dataclass(frozen=True)
 class Batches:
-    """An epoch is one pass over the training photos, or over the texts if `by_text`."""
+    """An epoch has as many photos as there are to train on, or as many texts if `by_text`."""
 
     corpus: Corpus
     size: int
     seed: int
+    domain_share: float
     by_text: bool = False
-
-    @property
-    def _items(self) -> Positions:
-        return self.corpus.training_texts if self.by_text else np.array(self.corpus.split.train)
-
-    @cached_property
-    def _per_pass(self) -> int:
-        return math.ceil(len(self._items) / self.size)
+    _orders: dict[tuple[int, int], Positions] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
         """Steps in an epoch. A small set is passed over several times."""
-        return max(_FEWEST_STEPS, self._per_pass)
+        count = self.corpus.training_texts if self.by_text else len(self.corpus.train)
+        return max(_FEWEST_STEPS, math.ceil(count / self.size))
 
     def training(self, step: int) -> Batch:
-        turn, number = divmod(step, self._per_pass)
-        order = np.random.default_rng([self.seed, 0, turn]).permutation(self._items)
-        chosen = order[number :: self._per_pass]
-        rng = np.random.default_rng([self.seed, 1, step])
-        if self.by_text:
-            return Batch(rng.permutation(self.corpus.split.train)[:_PHOTOS_FOR_TEXTS], chosen)
-        return self._around(chosen, rng.choice(self.corpus.training_texts, self.size), rng)
+        corpus, rng = self.corpus, np.random.default_rng([self.seed, 1, step])
+        photos = self._photos(step, _PHOTOS_FOR_TEXTS if self.by_text else self.size)
+        if not self.by_text:
+            views = photos + corpus.photos * rng.integers(corpus.views, size=len(photos))
+            return self._around(
+                views, rng.integers(corpus.training_texts, size=self.size // 4), rng
+            )
+        # What some photo shows is what users will ask for, so such texts come round more often.
+        apt = self._apt(rng.permutation(photos)[: round(_APT_SHARE * self.size)], rng)
+        texts = np.union1d(self._draw(2, corpus.training_texts, step, self.size), apt)
+        return Batch(photos, texts, np.empty(0, np.int64))
 
     @cached_property
     def validation(self) -> Batch:
-        rng = np.random.default_rng(0)
-        texts = rng.permutation(self.corpus.validation_texts)[:_VALIDATION_TEXTS]
-        return self._around(np.array(self.corpus.split.validation), texts, rng)
+        corpus, rng = self.corpus, np.random.default_rng(0)
+        photos = np.concatenate([corpus.split.validation, corpus.general.validation])
+        texts = rng.permutation(corpus.validation_texts)[:_VALIDATION_TEXTS]
+        return self._around(photos, texts, rng)
 
-    def _around(self, photos: Positions, others: Positions, rng: np.random.Generator) -> Batch:
-        """A caption for each photo that has one, a text the teacher finds apt, and `others`."""
-        captions, apt = self.corpus.captions, self.corpus.apt_texts
-        captioned = [photo for photo in photos if len(captions[photo])]
-        bare = [photo for photo in photos if not len(captions[photo])]
-        own = [rng.choice(captions[photo]) for photo in captioned]
-        near = [rng.choice(apt[photo]) for photo in (*photos, *bare)]
-        rest = np.setdiff1d(np.concatenate([near, others]), own)
-        return Batch(np.array(captioned + bare), np.array([*own, *rest]), len(own))
+    def _photos(self, step: int, size: int) -> Positions:
+        """Beside general data, the user's own photos are held to their share of a batch."""
+        own, general = self.corpus.split.train, self.corpus.general.train
+        count = min(len(own), max(1, round(self.domain_share * size)) if len(general) else size)
+        return np.concatenate(
+            [
+                own[self._draw(0, len(own), step, count)],
+                general[self._draw(1, len(general), step, size - count)],
+            ]
+        )
+
+    def _draw(self, kind: int, total: int, step: int, count: int) -> Positions:
+        """The next `count` of `total` numbers, which come in a new order in each pass."""
+        count = min(count, total)
+        turns, places = np.divmod(step * count + np.arange(count), max(1, total))
+        drawn = np.empty(count, np.int64)
+        for turn in np.unique(turns).tolist():
+            if (kind, turn) not in self._orders:
+                rng = np.random.default_rng([self.seed, 0, kind, turn])
+                self._orders[kind, turn] = rng.permutation(total)
+                self._orders.pop((kind, turn - 2), None)
+            drawn[turns == turn] = self._orders[kind, turn][places[turns == turn]]
+        return drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+
+    def _apt(self, photos: Positions, rng: np.random.Generator) -> Positions:
+        return self.corpus.apt_texts[photos, rng.integers(APT, size=len(photos))]
+
+    def _around(self, views: Positions, others: Positions, rng: np.random.Generator) -> Batch:
+        """Each view's captions, or else texts that the teacher finds apt, and `others`."""
+        corpus, photos = self.corpus, views % self.corpus.photos
+        captions = [
+            rng.permutation(texts)[: 0 if mixed else _CAPTIONS]
+            for texts, mixed in zip(corpus.captions_of(photos), corpus.mixed[views], strict=True)
+        ]
+        counts = np.array([len(texts) for texts in captions])
+        near = self._apt(photos.repeat(2 * (counts == 0)), rng)
+        own = np.concatenate(captions)
+        texts = np.concatenate([own, np.setdiff1d(np.concatenate([near, others]), own)])
+        return Batch(views, texts, np.arange(len(views)).repeat(counts))

@@ -7,7 +7,7 @@ and several runs can share the file. It holds digests and vectors: no photo, sen
 import hashlib
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -15,9 +15,11 @@ import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
-from clipdiet import progress
+from clipdiet.distill.cluster import Cluster
 from clipdiet.errors import InputError
 from clipdiet.runtime.pixels import PREPROCESSING
+
+Answers = NDArray[np.float16]
 
 _FORMAT_VERSION = 1
 
@@ -28,46 +30,43 @@ def cache_folder() -> Path:
 
 
 class Cache:
-    """The vectors of one embedding space."""
+    """The rows of one embedding space, or of one kind of hints."""
 
-    def __init__(self, space: str, dim: int) -> None:
+    def __init__(self, space: str, width: int) -> None:
         name = hashlib.sha256(f"{_FORMAT_VERSION}|{space}|{PREPROCESSING}".encode()).hexdigest()
         self.path = cache_folder() / f"teacher-{name[:16]}.sqlite"
-        self.dim = dim
+        self.width = width
 
     def fetch(
-        self,
-        keys: Sequence[bytes],
-        compute: Callable[[list[int]], NDArray[np.float32]],
-        batch_size: int,
-        description: str,
-    ) -> NDArray[np.float32]:
-        """Unit vectors [len(keys), dim]. `compute` is given the positions of missing keys."""
-        vectors = np.empty((len(keys), self.dim), np.float32)
-        missing: dict[bytes, list[int]] = {}
+        self, keys: Sequence[bytes], compute: Callable[[list[int]], NDArray], cluster: Cluster
+    ) -> Answers:
+        """[len(keys), width]. `compute` is given the positions of missing keys.
+
+        Only the first process touches the file, since SQLite is not safe across machines.
+        """
+        rows, missing = cluster.first(lambda: self._read(keys))
+        if missing:
+            # Rounded before use, so that a cold cache and a warm one give the same run.
+            computed = cluster.map(compute, [at[0] for at in missing.values()]).astype("<f2")
+            for positions, row in zip(missing.values(), computed, strict=True):
+                rows[positions] = row
+            cluster.first(lambda: self._write(zip(missing, map(bytes, computed), strict=True)))
+        return rows
+
+    def _read(self, keys: Sequence[bytes]) -> tuple[Answers, dict[bytes, list[int]]]:
+        rows, missing = np.zeros((len(keys), self.width), np.float16), dict[bytes, list[int]]()
         with self._connect() as db:
             for position, key in enumerate(keys):
                 row = db.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone()
                 if row is None:
                     missing.setdefault(key, []).append(position)
                 else:
-                    vectors[position] = np.frombuffer(row[0], "<f2")
-            pending = list(missing)
-            with progress.task(description, len(pending)) as advance:
-                for start in range(0, len(pending), batch_size):
-                    batch = pending[start : start + batch_size]
-                    # Rounded before use, so that a cold cache and a warm one give the same run.
-                    computed = compute([missing[key][0] for key in batch]).astype("<f2")
-                    with db:
-                        for key, vector in zip(batch, computed, strict=True):
-                            vectors[missing[key]] = vector
-                            db.execute(
-                                "INSERT OR IGNORE INTO vectors VALUES (?, ?)",
-                                (key, vector.tobytes()),
-                            )
-                    advance(len(batch))
-        vectors /= np.sqrt(np.einsum("nd,nd->n", vectors, vectors))[:, None]
-        return vectors
+                    rows[position] = np.frombuffer(row[0], "<f2")
+        return rows, missing
+
+    def _write(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
+        with self._connect() as db, db:
+            db.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", entries)
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:

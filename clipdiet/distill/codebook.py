@@ -52,7 +52,7 @@ def distill_codebook(
             rows = torch.randperm(len(gallery), generator=generator)[:_GALLERY]
             batch = asked[torch.randint(len(asked), (_QUERIES,), generator=generator)]
             optimizer.zero_grad()
-            codebook_loss(quantizer.decode(chosen[rows]), gallery[rows], batch).backward()
+            codebook_loss(quantizer.decode(chosen[rows.numpy()]), gallery[rows], batch).backward()
             optimizer.step()
             schedule.step()
             advance(1)

@@ -9,46 +9,96 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
 from clipdiet.data.captions import read_text
+from clipdiet.distill.cluster import Precision
+from clipdiet.distill.presets import PresetName
 from clipdiet.errors import InputError
 from clipdiet.runtime.manifest import Ingredient
 from clipdiet.storage import StrPath, describe
 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Chance = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(ge=0)]
 
 
 @dataclass(frozen=True, config=_STRICT)
 class Stage:
-    epochs: Annotated[int, Field(ge=0)]
+    epochs: Weight
     batch_size: Annotated[int, Field(ge=2)]
-    learning_rate: Annotated[float, Field(gt=0)]
+    learning_rate: Rate
+    text_learning_rate: Rate | None = None
+    depth: Share = 1.0
+    """How much of the image tower trains, counted from its output. The rest runs only once."""
 
 
 @dataclass(frozen=True, config=_STRICT)
 class Losses:
-    match: Weight = 3.0
+    match: Weight = 1.5
+    text_match: Weight = 4.5
     ranking: Weight = 1.0
-    pairs: Weight = 1.0
-    temperature: Annotated[float, Field(gt=0)] = 0.02
+    pairs: Weight = 2.0
+    relation: Weight = 0.0
+    hard_negatives: Weight = 1.0
+    features: Weight = 0.0
+    attention: Weight = 0.0
+    alignment: Weight = 0.0
+    codebook: Weight = 0.0
+    temperature: Rate = 0.02
+    label_smoothing: Chance = 0.0
+
+    def __post_init__(self) -> None:
+        if not (self.match or self.ranking):
+            raise ValueError("match or ranking must be above 0, or nothing follows the teacher")
+
+    @property
+    def need_hints(self) -> bool:
+        return bool(self.features or self.attention)
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Augment:
+    views: Annotated[int, Field(ge=0, le=100)] = 0
+    mirror: Share = 0.5
+    rand_augment: Annotated[int, Field(ge=0, le=10)] = 2
+    magnitude: Annotated[int, Field(ge=0, le=30)] = 9
+    mixup: Share = 0.0
+    rewordings: Share = 0.0
+    synonyms: Annotated[float, Field(ge=0, le=0.5)] = 0.15
+    deletion: Annotated[float, Field(ge=0, le=0.5)] = 0.1
 
 
 @dataclass(frozen=True, config=_STRICT)
 class Recipe:
-    """`teacher`, `backbone` and `image_size` default to those of the starting model."""
+    """`preset`, `teacher`, `backbone` and `image_size` default to those of the starting model."""
 
+    preset: PresetName | None = None
     teacher: str | None = None
     backbone: str | None = None
     image_size: Annotated[int, Field(ge=32, le=1024)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    precision: Precision = "auto"
     weight_decay: Weight = 0.01
-    warm_up: Annotated[float, Field(ge=0, le=1)] = 0.08
+    warm_up: Share = 0.08
     patience: Annotated[int, Field(ge=1)] = 3
-    vocabulary_words: Annotated[int, Field(ge=0)] = 40_000
+    dropout: Chance = 0.2
+    drop_path: Chance = 0.0
+    balance: Share = 0.9
+    domain_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    vocabulary_words: Count = 40_000
+    nouns: Count = 30_000
+    hint_layers: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(min_length=1)] = (3, 6, 9)
     losses: Losses = Losses()
-    text: Stage = Stage(epochs=5, batch_size=192, learning_rate=2e-2)
-    head: Stage = Stage(epochs=14, batch_size=384, learning_rate=9e-4)
-    tune: Stage = Stage(epochs=3, batch_size=64, learning_rate=1e-3)
-    int8: Stage = Stage(epochs=2, batch_size=64, learning_rate=3e-4)
+    augment: Augment = Augment()
+    head: Stage = Stage(epochs=4, batch_size=384, learning_rate=7e-4)
+    image: Stage = Stage(epochs=3, batch_size=192, learning_rate=5e-4, depth=0.5)
+    text: Stage = Stage(epochs=3, batch_size=384, learning_rate=6e-3)
+    tune: Stage = Stage(
+        epochs=3, batch_size=192, learning_rate=2e-4, text_learning_rate=8e-4, depth=0
+    )
+    retext: Stage = Stage(epochs=0, batch_size=192, learning_rate=4e-4)
+    int8: Stage = Stage(epochs=1, batch_size=64, learning_rate=1e-4)
     credits: tuple[Ingredient, ...] = ()
 
 

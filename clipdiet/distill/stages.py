@@ -1,9 +1,10 @@
-"""The order of training: the text tower, the head, both in float, calibration, both under INT8."""
+"""The order of training, from the image tower's head to both towers under INT8."""
 
 import ctypes
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +14,31 @@ from torch import Tensor, nn
 from clipdiet import progress
 from clipdiet.calibration.ranges import calibrate
 from clipdiet.calibration.weights import equalize, round_weights
+from clipdiet.distill.balance import fit_balance, head_of
 from clipdiet.distill.batches import Batches
-from clipdiet.distill.corpus import Corpus
-from clipdiet.distill.recipe import Recipe, Stage
-from clipdiet.distill.sides import Fixed, Head, Photos, Texts
+from clipdiet.distill.cluster import Cluster
+from clipdiet.distill.corpus import APT, Corpus
+from clipdiet.distill.frozen import Frozen, cut_at
+from clipdiet.distill.hints import Adapters
+from clipdiet.distill.ledger import Kind
+from clipdiet.distill.losses import discriminator
+from clipdiet.distill.recipe import Losses, Recipe, Stage
+from clipdiet.distill.rows import Rows, chunks
+from clipdiet.distill.sides import Fixed, Head, Photos, Side, Texts
 from clipdiet.distill.student import Student, pixel_input
-from clipdiet.distill.trainer import Distiller, fit
+from clipdiet.distill.trainer import Curve, Distiller, fit
+from clipdiet.quant.codebook import MIN_VECTORS, train_codebook
+from clipdiet.quant.network import Network
+from clipdiet.quant.quantizer import ProductQuantizer
 from clipdiet.storage import replacing
 
-Curve = list[float]
-
 CALIBRATION_PHOTOS = 256
+FLOAT_FILE = "float.pt"
+
 _CALIBRATION_TEXTS = 2048
+_SAMPLE = 4096
+_MATCH_ALONE = Losses(match=100, text_match=0, ranking=0, pairs=0, hard_negatives=0)
+_BALANCE_PHOTOS, _BANK = 16_000, 24_000
 
 
 @dataclass(frozen=True)
@@ -35,32 +49,6 @@ class Plan:
     keep_ranges: bool
 
 
-def train(
-    student: Student, corpus: Corpus, plan: Plan, recipe: Recipe, folder: Path
-) -> dict[str, Curve]:
-    """Train `student` in place, resuming from `folder`. Returns each stage's validation losses."""
-    stages = _Stages(student, corpus, plan, recipe, folder)
-    steps: dict[str, Callable[[], Curve]] = {"text": stages.text} if plan.train_text else {}
-    steps["head"] = stages.head
-    if not plan.keep_ranges:
-        steps |= {"tune": stages.tune, "calibrate": stages.calibrate}
-    steps["int8"] = stages.int8
-
-    saved, curves = folder / "stages.pt", {}
-    if saved.exists():
-        state, curves = torch.load(saved, weights_only=True)
-        student.load_state_dict(state)
-    student.image.log_scales.requires_grad_(not plan.keep_ranges)
-    for name, step in steps.items():
-        student.image.int8 = plan.keep_ranges or name == "int8"
-        student.text.network.int8 = not plan.train_text or name == "int8"
-        if name not in curves:
-            curves[name] = step()
-            with replacing(saved) as file:
-                torch.save((student.state_dict(), curves), file)
-    return {name: curve for name, curve in curves.items() if curve}
-
-
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel, at a third of the run time."""
     if platform.libc_ver()[0] == "glibc":
@@ -69,91 +57,227 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 2**29)
 
 
+def calibration_inputs(student: Student, corpus: Corpus, seed: int) -> dict[str, list[dict]]:
+    """Batches of training photos and training texts, as each tower takes them."""
+    rng, tower = np.random.default_rng(seed), student.text
+    photos = rng.permutation(corpus.train)[:CALIBRATION_PHOTOS]
+    texts = rng.permutation(corpus.training_texts)[:_CALIBRATION_TEXTS]
+    texts = texts[np.argsort(corpus.lengths[texts], kind="stable")]
+    with torch.no_grad():
+        return {
+            "image": [pixel_input(corpus.pixels[part]) for part in chunks(photos, 16)],
+            "text": [
+                tower.input(tower.embed(corpus.ids[part].astype(np.int32)), corpus.lengths[part])
+                for part in chunks(texts, 64)
+            ],
+        }
+
+
 @dataclass
-class _Stages:
+class Stages:
     student: Student
     corpus: Corpus
     plan: Plan
     recipe: Recipe
     folder: Path
+    cluster: Cluster
 
-    def text(self) -> Curve:
-        photos, texts = Fixed(self.corpus.photo_targets), Texts(self.student.text, self.corpus)
-        return self._fit("text", self.recipe.text, photos, texts, "Training the text tower")
+    def train(self) -> dict[str, Curve]:
+        """Train the student in place, resuming from `folder`."""
+        student, plan = self.student, self.plan
+        in_float = not plan.keep_ranges
+        schedule: list[tuple[Callable[[], Curve | None], bool]] = [
+            (self.head, True),
+            (self.image, in_float),
+            (self.text, plan.train_text),
+            (self.tune, in_float),
+            (self.retext, plan.train_text),
+            (self.balance, in_float),
+            (self.calibrate, in_float),
+            (self.int8, True),
+        ]
+        steps = {step.__name__: step for step, wanted in schedule if wanted}
+        saved, curves = self.folder / "stages.pt", {}
+        if self.cluster.first(saved.exists):
+            state, curves = torch.load(saved, weights_only=True)
+            student.load_state_dict(state)
+        student.image.log_scales.requires_grad_(not plan.keep_ranges)
+        student.image.drop_path = self.recipe.drop_path
+        for name, step in steps.items():
+            student.image.int8 = plan.keep_ranges or name == "int8"
+            student.text.network.int8 = not plan.train_text or name == "int8"
+            if name not in curves:
+                torch.manual_seed(self.recipe.seed)
+                curves[name] = (curve := step()) and vars(curve)
+                self.cluster.first(lambda: _save((student.state_dict(), curves), saved))
+        student.eval()
+        return {name: Curve(**curve) for name, curve in curves.items() if curve}
 
-    def head(self) -> Curve:
-        network, corpus = self.student.image, self.corpus
-        last = network.topology.output
-        layer, (source,), train = network.conv(last.name), last.inputs, corpus.split.train
+    def head(self) -> Curve | None:
+        network, recipe = self.student.image, self.recipe
+        if not self.plan.keep_ranges:  # The next stage's input lies on the way to the features.
+            for stage in (recipe.image, recipe.tune):
+                if stage.epochs:
+                    self._frozen.photos(network, cut_at(network.topology, stage.depth))
+        return self._fit_image("head", replace(recipe.head, depth=0), False, "Training the head")
 
-        def features(rows: np.ndarray) -> Tensor:
-            return network.compute(pixel_input(corpus.pixels[rows]), [source])[source].flatten(1)
+    def image(self) -> Curve | None:
+        return self._fit_image("image", self.recipe.image, False, "Training the image tower")
 
-        head = Head(layer, _in_chunks(features, len(corpus.pixels), 16, "Features"), train)
-        if self.plan.fresh:
-            # At a length of sqrt(dim), the weights' scales stay clear of the bottom of fp16.
-            targets = torch.from_numpy(corpus.photo_targets[train])
-            head.regress(train, targets * targets.shape[1] ** 0.5)
-        curve = self._fit("head", self.recipe.head, head, self._frozen_texts(), "Training the head")
-        head.write_to(layer)
+    def text(self) -> Curve | None:
+        """The student's texts learn to score the student's photos as the teacher's texts do."""
+        return self._fit_text("text", ("photos", "teacher_photos"), "Training the text tower")
+
+    def tune(self) -> Curve | None:
+        return self._fit_image("tune", self.recipe.tune, self.plan.train_text, "Training in float")
+
+    def retext(self) -> Curve | None:
+        return self._fit_text("retext", ("photos",), "Training the text tower again")
+
+    def balance(self) -> None:
+        student, corpus, recipe = self.student.eval(), self.corpus, self.recipe
+        if not recipe.balance:
+            return
+        rng, features = np.random.default_rng(recipe.seed), self._features()
+
+        def work() -> dict[str, Tensor]:
+            photos = rng.permutation(corpus.train)[:_BALANCE_PHOTOS]
+            # Few prompts name anything that a photo shows, so the apt ones stand for them all.
+            written = np.concatenate(
+                [corpus.ledger.where(k) for k in (Kind.CAPTION, Kind.SENTENCE)]
+            )
+            apt = np.unique(corpus.apt_texts[photos][:, : APT // 2])
+            at = np.concatenate(
+                [rng.permutation(written)[:_BANK], rng.permutation(apt)[: _BANK // 3]]
+            )
+            texts = student.encode_tokens(
+                *(x[at].astype(np.int32) for x in (corpus.ids, corpus.lengths))
+            )
+            inputs = torch.from_numpy(features[photos]).flatten(1).float(), torch.from_numpy(texts)
+            fit_balance(student.image, *inputs, recipe.balance, recipe.losses.temperature)
+            return student.state_dict()
+
+        student.load_state_dict(self.cluster.first(work))
+
+    def calibrate(self) -> None:
+        student = self.student.eval()
+        self.cluster.first(lambda: _save(student.state_dict(), self.folder / FLOAT_FILE))
+
+        def work() -> dict[str, Tensor]:
+            inputs = calibration_inputs(student, self.corpus, self.recipe.seed)
+            towers = ("image", "text") if self.plan.train_text else ("image",)
+            with progress.task("Calibrating", 3 * len(towers)) as advance:
+                for tower in towers:
+                    for step in (equalize, round_weights, calibrate):
+                        step(student.networks[tower], inputs[tower])
+                        advance(1)
+            return student.state_dict()
+
+        student.load_state_dict(self.cluster.first(work))
+
+    def int8(self) -> Curve | None:
+        stage, network, sides = self.recipe.int8, self.student.image, dict[str, Side]()
+        if not stage.epochs:
+            return None
+        recipe = self.recipe
+        if not self.plan.keep_ranges:  # All that is left to learn is to stay the float student.
+            exact = self.student.in_float(self.folder / FLOAT_FILE).requires_grad_(False)
+            sides["teacher_photos"] = Fixed(self._photo_vectors(exact.image))
+            sides["teacher_texts"] = Texts(exact.text, self.corpus)
+            recipe = replace(recipe, losses=_MATCH_ALONE)
+            network.drop_path = 0
+        cut = cut_at(network.topology, stage.depth)
+        rows = self._frozen.photos(network, cut)
+        sides["photos"] = Photos(network, cut, rows, None, self._adapters(recipe))
+        sides["texts"] = self._texts(self.plan.train_text)
+        return self._fit("int8", stage, sides, "Training under INT8", recipe)
+
+    @cached_property
+    def _frozen(self) -> Frozen:
+        return Frozen(self.corpus, self.folder, self.cluster)
+
+    def _features(self) -> Rows:
+        network = self.student.image
+        return self._frozen.photos(network, head_of(network.topology).inputs[0])
+
+    def _photo_vectors(self, network: Network) -> Rows:
+        rows = self._frozen.photos(network, head_of(network.topology).name)
+        return replace(rows, shape=rows.shape[2:])
+
+    def _texts(self, trained: bool) -> Side:
+        tower = self.student.text
+        return Texts(tower, self.corpus) if trained else Fixed(self._frozen.texts(tower))
+
+    def _adapters(self, recipe: Recipe) -> Adapters | None:
+        count = len(recipe.hint_layers)
+        return Adapters(self.student.image.topology, count) if recipe.losses.need_hints else None
+
+    def _fit_text(self, name: str, roles: tuple[str, ...], title: str) -> Curve | None:
+        stage: Stage = getattr(self.recipe, name)
+        if not stage.epochs:
+            return None
+        self._features()
+        sides: dict[str, Side] = dict.fromkeys(
+            roles, Fixed(self._photo_vectors(self.student.image))
+        )
+        return self._fit(name, stage, sides | {"texts": self._texts(True)}, title)
+
+    def _fit_image(self, name: str, stage: Stage, with_text: bool, title: str) -> Curve | None:
+        network, corpus, regress = (
+            self.student.image,
+            self.corpus,
+            name == "head" and self.plan.fresh,
+        )
+        if not (stage.epochs or regress):
+            return None
+        last, cut = head_of(network.topology), cut_at(network.topology, stage.depth)
+        rows, features = self._frozen.photos(network, cut), self._features()
+        train = np.random.default_rng(0).permutation(corpus.train)
+        sample = torch.from_numpy(features[train[:_SAMPLE]]).flatten(1).float()
+        head, curve = Head(network.conv(last.name), sample, self.recipe.dropout), None
+        if regress:
+            head.regress(features, corpus.photo_targets, train)
+        if stage.epochs:
+            photos = Photos(network, cut, rows, head, self._adapters(self.recipe))
+            # Until the text tower has been trained, the fixed texts are the teacher's.
+            taught = self.plan.train_text and not with_text
+            texts = Fixed(corpus.text_targets) if taught else self._texts(with_text)
+            curve = self._fit(name, stage, {"photos": photos, "texts": texts}, title)
+        head.write_to(network.conv(last.name))
         return curve
 
-    def tune(self) -> Curve:
-        return self._fit("tune", self.recipe.tune, *self._towers(), "Training in float")
-
-    def calibrate(self) -> Curve:
-        corpus, rng = self.corpus, np.random.default_rng(self.recipe.seed)
-        photos = rng.permutation(corpus.split.train)[:CALIBRATION_PHOTOS]
-        jobs = {self.student.image: [pixel_input(corpus.pixels[c]) for c in _chunks(photos, 16)]}
-        if self.plan.train_text:
-            texts, tower = (
-                rng.permutation(corpus.training_texts)[:_CALIBRATION_TEXTS],
-                self.student.text,
-            )
-            texts = texts[np.argsort(corpus.lengths[texts], kind="stable")]
-            with torch.no_grad():
-                inputs = [tower.input(corpus.ids[c], corpus.lengths[c]) for c in _chunks(texts, 64)]
-            jobs[tower.network] = inputs
-        with progress.task("Calibrating", 3 * len(jobs)) as advance:
-            for network, batches in jobs.items():
-                for step in (equalize, round_weights, calibrate):
-                    step(network, batches)
-                    advance(1)
-        return []
-
-    def int8(self) -> Curve:
-        return self._fit("int8", self.recipe.int8, *self._towers(), "Training under INT8")
-
-    def _towers(self) -> tuple[nn.Module, nn.Module]:
-        photos = Photos(self.student.image, self.corpus.pixels)
-        texts = (
-            Texts(self.student.text, self.corpus) if self.plan.train_text else self._frozen_texts()
+    @cached_property
+    def _quantizer(self) -> nn.Module:
+        """A codebook of the teacher's embeddings, whose space the student shares."""
+        corpus, rng = self.corpus, np.random.default_rng(0)
+        rows = np.resize(corpus.train[:_SAMPLE], max(MIN_VECTORS, len(corpus.train[:_SAMPLE])))
+        texts = corpus.text_targets.unit(rng.integers(corpus.training_texts, size=_SAMPLE))
+        codebook = self.cluster.first(
+            lambda: train_codebook(corpus.photo_targets.unit(rows), texts)
         )
-        return photos, texts
-
-    def _frozen_texts(self) -> Fixed:
-        side, count = Texts(self.student.text, self.corpus), len(self.corpus.texts)
-        return Fixed(_in_chunks(side, count, 1024, "Embedding sentences").numpy())
+        return ProductQuantizer(codebook).requires_grad_(False)
 
     def _fit(
-        self, name: str, stage: Stage, photos: nn.Module, texts: nn.Module, title: str
+        self,
+        name: str,
+        stage: Stage,
+        sides: dict[str, Side],
+        title: str,
+        recipe: Recipe | None = None,
     ) -> Curve:
-        batches = Batches(self.corpus, stage.batch_size, self.recipe.seed, by_text=name == "text")
-        distiller = Distiller(photos, texts, batches, stage, self.recipe)
-        return fit(distiller, self.folder / f"{name}.ckpt", title)
+        recipe, helpers, by_text = recipe or self.recipe, {}, name == "text"
+        if isinstance(sides["photos"], Fixed):
+            recipe = replace(recipe, losses=replace(recipe.losses, codebook=0))
+        if recipe.losses.codebook:
+            helpers["quantizer"] = self._quantizer
+        if recipe.losses.alignment:
+            helpers["discriminator"] = discriminator(self.corpus.text_targets.shape[0])
+        batches = Batches(self.corpus, stage.batch_size, recipe.seed, recipe.domain_share, by_text)
+        distiller = Distiller(sides, helpers, batches, stage, recipe)
+        exact = self.student.image.int8  # Rounding to 8 bits needs more than bfloat16 has.
+        return fit(distiller, self.folder / f"{name}.ckpt", title, self.cluster, exact)
 
 
-def _chunks(positions: np.ndarray, size: int) -> list[np.ndarray]:
-    return [positions[start : start + size] for start in range(0, len(positions), size)]
-
-
-@torch.no_grad()
-def _in_chunks(
-    function: Callable[[np.ndarray], Tensor], count: int, size: int, title: str
-) -> Tensor:
-    parts = []
-    with progress.task(title, count) as advance:
-        for rows in _chunks(np.arange(count), size):
-            parts.append(function(rows))
-            advance(len(rows))
-    return torch.cat(parts)
+def _save(state: object, path: Path) -> None:
+    with replacing(path) as file:
+        torch.save(state, file)

@@ -1,7 +1,8 @@
 """An open_clip model as the teacher, behind the cache."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from clipdiet.distill.cache import Cache
+from clipdiet.distill.cache import Answers, Cache
+from clipdiet.distill.cluster import Cluster
+from clipdiet.distill.hints import Hints
 from clipdiet.distill.prefix_tree import encode_causal, is_causal
-from clipdiet.errors import InputError, UnreadablePhoto
+from clipdiet.errors import InputError
 from clipdiet.runtime.encoder import Encoder, as_texts
-from clipdiet.runtime.pixels import Pixels, load_many
+from clipdiet.runtime.pixels import Pixels
 
 DEFAULT_TEACHER = "ViT-B-32/openai"
 
@@ -31,12 +34,12 @@ class Teacher(Encoder):
     their digest and never by their path.
     """
 
-    def __init__(self, name: str = DEFAULT_TEACHER) -> None:
-        self.name = name
+    def __init__(self, name: str = DEFAULT_TEACHER, cluster: Cluster | None = None) -> None:
+        self.name, self.cluster = name, cluster or Cluster("32-true")
         self._arguments, self.space = _resolve(name)
         self.image_tower = self.space
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.dim = self._embed_batch(["a photo"]).shape[1]
+        self.device = self.cluster.device
+        self.dim = self._embed_texts(["a photo"]).shape[1]
         self.image_size = int(np.max(self.model.visual.preprocess_cfg["size"]))
         self.cache = Cache(self.space, self.dim)
 
@@ -74,47 +77,49 @@ class Teacher(Encoder):
         config = self.model.visual.preprocess_cfg
         batch = torch.tensor(pixels, device=self.device) / 255
         batch = (batch - batch.new_tensor(config["mean"])) / batch.new_tensor(config["std"])
-        return self.model.encode_image(batch.permute(0, 3, 1, 2), normalize=True).cpu().numpy()
+        with self.cluster.fabric.autocast():
+            vectors = self.model.encode_image(batch.permute(0, 3, 1, 2))
+        return F.normalize(vectors.float()).cpu().numpy()
 
     def encode_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         texts = as_texts(texts)
         vectors = np.empty((len(texts), self.dim), np.float32)
-        for start in range(0, len(texts), 128):
-            vectors[start : start + 128] = self._embed_batch(texts[start : start + 128])
+        for start in range(0, len(texts), 1024):
+            vectors[start : start + 1024] = self._embed_texts(texts[start : start + 1024])
         return vectors
 
-    def cached_photos(self, paths: Sequence[Path], keys: Sequence[bytes]) -> NDArray[np.float32]:
-        """Unit vectors [n, dim] of readable photos, whose files have the digests `keys`."""
+    def answers(
+        self, keys: Sequence[bytes], pixels: Callable[[list[int]], Pixels], hints: Hints | None
+    ) -> Answers:
+        """For a batch of photos, through the cache: each one's embedding, and then its hints."""
+        if hints is None:
+            return self.cache.fetch(keys, lambda at: self.encode_pixels(pixels(at)), self.cluster)
 
         def compute(positions: list[int]) -> NDArray[np.float32]:
-            batch = []
-            for pixels in load_many([paths[i] for i in positions], self.image_size):
-                if isinstance(pixels, UnreadablePhoto):
-                    raise pixels
-                batch.append(pixels)
-            return self.encode_pixels(np.stack(batch))
+            with hints.recording() as layers:
+                vectors = self.encode_pixels(pixels(positions))
+            return np.hstack([vectors, torch.stack(layers, 1).flatten(1).cpu().numpy()])
 
-        return self.cache.fetch([b"p" + key for key in keys], compute, _BATCH, "Teacher: photos")
+        cache = Cache(f"{self.space}|{hints.name}", self.dim + math.prod(hints.shape))
+        return cache.fetch(keys, compute, self.cluster)
 
-    def cached_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """Unit vectors [n, dim]."""
-        order = sorted(range(len(texts)), key=lambda i: texts[i].lower())
-        keys = [b"t" + hashlib.sha256(texts[i].encode(errors="replace")).digest() for i in order]
-        vectors = self.cache.fetch(
-            keys,
-            lambda positions: self._embed_batch([texts[order[i]] for i in positions]),
-            1024,
-            "Teacher: sentences",
+    def text_answers(self, texts: Sequence[str]) -> Answers:
+        """For a batch of sentences, through the cache. Sorted ones are quicker."""
+        keys = [b"t" + hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
+        return self.cache.fetch(
+            keys, lambda at: self._embed_texts([texts[i] for i in at]), self.cluster
         )
-        return vectors[np.argsort(order)]
 
     @torch.inference_mode()
-    def _embed_batch(self, texts: Sequence[str]) -> NDArray[np.float32]:
+    def _embed_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         model, tokens = self.model, self.tokenizer(list(texts))
-        if is_causal(model):
-            vectors = encode_causal(model, tokens)
-        else:
-            vectors = torch.cat([model.encode_text(x.to(self.device)) for x in tokens.split(96)])
+        with self.cluster.fabric.autocast():
+            if is_causal(model):
+                vectors = encode_causal(model, tokens)
+            else:
+                vectors = torch.cat(
+                    [model.encode_text(x.to(self.device)) for x in tokens.split(96)]
+                )
         return F.normalize(vectors.float()).cpu().numpy()
 
 

@@ -86,7 +86,9 @@ def write_bundle(folder: Path, contents: Contents, formats: Sequence[Format]) ->
         if "onnx" in formats:
             write_lookup(codebook, folder / LOOKUP_FILE)
     image, text = (
-        Tower(towers.fingerprint(name), input_ports(graph), output_port(graph))
+        Tower(
+            towers.fingerprint(name), input_ports(graph), output_port(graph), graph.float_operators
+        )
         for name, graph in towers.graphs.items()
     )
     files = sorted(path for path in folder.rglob("*") if path.is_file())

@@ -47,10 +47,16 @@ def write(graph: Graph, path: Path) -> None:
         for name, port in ports.items()
     }
     with Function(specs, opset_version=_TARGET) as function:
-        stored = Layouts[Any](lambda x, value, axes: _moved(graph, value, x, mb.transpose, perm=axes))
+        stored = Layouts[Any](
+            lambda x, value, axes: _moved(graph, value, x, mb.transpose, perm=axes)
+        )
         for source in graph.topology.inputs:
             x, is_image = function.inputs[source.name], source.name == "pixels"
-            x = mb.cast(x=x, dtype="fp16") if is_image else mb.reshape(x=x, shape=(1, *source.shape))
+            x = (
+                mb.cast(x=x, dtype="fp16")
+                if is_image
+                else mb.reshape(x=x, shape=(1, *source.shape))
+            )
             # The input already counts in steps, so it is stored as it is.
             offset = 128 if ports[source.name].dtype == "int8" else 0
             stored.put(source.name, FIRST if is_image else LAST, _quantize(x, Affine(1.0, offset)))

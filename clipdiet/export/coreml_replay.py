@@ -75,7 +75,9 @@ def _conv(x: NDArray, weight: NDArray, bias: NDArray, **options: Any) -> NDArray
     return F.conv2d(padded, kernel, offset, strides, 0, dilations, int(options["groups"])).numpy()
 
 
-def _layer_norm(x: NDArray, axes: NDArray, gamma: NDArray, beta: NDArray, epsilon: float) -> NDArray:
+def _layer_norm(
+    x: NDArray, axes: NDArray, gamma: NDArray, beta: NDArray, epsilon: float
+) -> NDArray:
     centred = x - x.mean(tuple(axes), keepdims=True)
     return centred / np.sqrt(x.var(tuple(axes), keepdims=True) + epsilon) * gamma + beta
 

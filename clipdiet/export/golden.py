@@ -45,7 +45,7 @@ def write_golden(folder: Path, towers: Towers, tokenizer: Tokenizer) -> None:
     picture().save(folder / "picture.png")
     pixels = load_pixels(folder / "picture.png", towers.image.topology.shapes["pixels"][0])
     (folder / "pixels.u8").write_bytes(pixels.tobytes())
-    feeds = text_feeds(SENTENCES, tokenizer, towers.token_table)
+    feeds = text_feeds(SENTENCES, tokenizer, towers.embeddings)
     expected = {
         "picture": {"embedding": simulate(towers.image, {"pixels": pixels})[0].tolist()},
         "sentences": [

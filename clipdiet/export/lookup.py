@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 
 from clipdiet.export.onnx_file import Builder
 from clipdiet.runtime.codebook import Codebook, Layer
+from clipdiet.runtime.trellis import TAPS
 
 LOOKUP_FILE = "lookup.onnx"
 
@@ -43,7 +44,18 @@ def write_lookup(codebook: Codebook, path: Path) -> None:
         ]
         by_byte.insert(0, build("Add", *halves))
     table = build("Transpose", build("Concat", *by_byte, axis=0))  # [256, code_bytes]
-    shares = build("GatherElements", table, build("Cast", "codes", to=TensorProto.INT32), axis=0)
+    codes = build("Cast", "codes", to=TensorProto.INT32)
+    shares = build("GatherElements", table, codes, axis=0)
+    if codebook.fine.signed:
+        # Each byte's own sign, and a 1 after them for the taps that fall before the fine layer.
+        own = build("Gather", np.repeat(np.array([1, -1], np.float32), 128), codes)
+        own, places = (
+            build("Pad", own, ints(0, 0, 0, 1), np.float32(1)),
+            np.arange(codebook.code_bytes),
+        )
+        for tap in TAPS:
+            sources = np.where(places - tap >= codebook.scan_bytes, places - tap, len(places))
+            shares = build("Mul", shares, build("Gather", own, sources, axis=1))
     of_mean = build("Gather", weights, ints(-1))
     scores = build("Add", build("ReduceSum", shares, ints(1), keepdims=0), of_mean)
     count = build("Min", "k", build("Shape", "codes", end=1))

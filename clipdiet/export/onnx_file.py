@@ -68,7 +68,9 @@ class Builder:
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.build = graph, Builder()
-        self.stored = Layouts[str](lambda x, value, axes: self.move("Transpose", x, value, perm=axes))
+        self.stored = Layouts[str](
+            lambda x, value, axes: self.move("Transpose", x, value, perm=axes)
+        )
 
     def convert(self, op: str, x: str, value: str, name: str = "") -> str:
         """Quantize or dequantize, unless `value` stays in floating point."""
@@ -112,7 +114,9 @@ def write(graph: Graph, path: Path) -> None:
     for source in graph.topology.inputs:
         port, x = input_port(graph, source), str(source.name)
         if port.dtype == "int8":
-            x = writer.build("DequantizeLinear", x, np.float32(port.scale), np.int8(port.zero_point))
+            x = writer.build(
+                "DequantizeLinear", x, np.float32(port.scale), np.int8(port.zero_point)
+            )
             x = writer.convert("QuantizeLinear", x, port.name)
         if len(port.shape) < 4:
             x = writer.move("Reshape", x, port.name, arranged(source.shape, LAST))

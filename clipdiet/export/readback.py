@@ -47,10 +47,12 @@ def differences(found: Found, graph: Graph) -> Iterator[str]:
             *(("input", *pair) for pair in zip_longest(operator.inputs, node.inputs)),
             ("output", operator.output, node.name),
         ):
-            if name in graph.constants or isinstance(seen, np.ndarray):
-                values = (np.sort(x, None) for x in ([seen], [graph.constants.get(name)]))
-                if not np.array_equal(*values):  # Sorted, since each format has its own layout.
+            if isinstance(seen, np.ndarray):  # Sorted, since each format has its own layout.
+                constant = graph.constants.get(name, np.empty(0))
+                if not np.array_equal(np.sort(seen, None), np.sort(constant, None)):
                     yield f"{node.name}: a constant differs"
+            elif name in graph.constants:
+                yield f"{node.name}: a constant is missing"
             elif seen != (wanted := graph.affines.get(name)):
                 fault = f"scale is {seen}, not {wanted}" if seen else "is not 8-bit"
                 yield f"{node.name}: {role} {fault}"

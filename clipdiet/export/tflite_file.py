@@ -115,7 +115,9 @@ class _Writer:
             if move.sizes != move.dims:
                 x = self.move("SLICE", x, node.name, move.sizes, move.starts, move.sizes)
             if move.transposes:
-                x = self.move("TRANSPOSE", x, node.name, np.take(move.sizes, move.order), move.order)
+                x = self.move(
+                    "TRANSPOSE", x, node.name, np.take(move.sizes, move.order), move.order
+                )
             return self.reshape(x, node.name, shape)
         if not self.graph.topology.in_float(node):
             return self.compute(node, inputs, self.activation(node.name, shape))
@@ -160,7 +162,9 @@ class _Writer:
         variance = step("MEAN", step("MUL", centred, centred), axis, channels=1, keepDims=True)
         epsilon = self.constant(np.array([node.epsilon], np.float32))
         factor = step("RSQRT", step("ADD", variance, epsilon, channels=1), channels=1)
-        return self.operator("ADD", [step("MUL", step("MUL", centred, factor), gain), offset], output)
+        return self.operator(
+            "ADD", [step("MUL", step("MUL", centred, factor), gain), offset], output
+        )
 
     def conv(self, node: Node, x: int, output: int) -> int:
         weights, (top, left, bottom, right) = self.graph.weights[node.name], node.padding
@@ -243,7 +247,7 @@ def read(path: Path) -> Found:
     operators = model.subgraphs[0].operators
     builtins = [names[model.operatorCodes[o.opcodeIndex].builtinCode] for o in operators]
     # A float tensor that is converted from or to 8 bits stands for its 8-bit twin.
-    twins = {}
+    twins: dict[int, int] = {}
     for operator, builtin in zip(operators, builtins, strict=True):
         ends = operator.inputs[0], operator.outputs[0]
         if builtin in ("QUANTIZE", "DEQUANTIZE") and None in map(affine, ends):

@@ -17,7 +17,7 @@ from clipdiet.quant.towers import Towers
 from clipdiet.runtime.backends import Feed
 from clipdiet.runtime.codebook import Codebook
 from clipdiet.runtime.encoder import Vectors, unit
-from clipdiet.runtime.manifest import SUFFIXES, TOKEN_TABLE_FILE, TOKENIZER_FILE, Bundle, Format
+from clipdiet.runtime.manifest import SUFFIXES, TOKEN_FILES, TOKENIZER_FILE, Bundle, Format
 from clipdiet.runtime.model import text_feeds
 from clipdiet.runtime.pixels import Photo, load_pixels
 from clipdiet.runtime.tokens import Tokenizer
@@ -25,6 +25,9 @@ from clipdiet.storage import StrPath
 
 # Core ML computes in float16 between its 8-bit values, and so rounds some of them the other way.
 LOWEST_COSINE: dict[Format, float] = {"onnx": 0.999, "tflite": 0.999, "coreml": 0.99}
+# Runtimes round a few results of the other operators differently. From there on the two carry
+# independent rounding noise, so they are as far apart as each is from the float student.
+LOWEST_INEXACT_COSINE = 0.98
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def verify(
         except InputError as error:
             faults.append(str(error))
             damaged.add(name)
-    if damaged & {"image.graph", "text.graph", TOKEN_TABLE_FILE, TOKENIZER_FILE}:
+    if damaged & {"image.graph", "text.graph", *TOKEN_FILES}:
         return Verification(False, (), tuple(faults))
     if not damaged:
         Codebook.load(bundle.folder)
@@ -74,7 +77,7 @@ def verify(
     pictures = [golden.picture(), golden.picture(1, (320, 480)), *photos]
     feeds: dict[str, list[Feed]] = {
         "image": [{"pixels": load_pixels(p, manifest.image_size)[None]} for p in pictures],
-        "text": list(text_feeds([*golden.SENTENCES, *texts], tokenizer, towers.token_table)),
+        "text": list(text_feeds([*golden.SENTENCES, *texts], tokenizer, towers.embeddings)),
     }
     checks = []
     with progress.task("Verifying", 2 * len(manifest.formats)) as advance:
@@ -110,6 +113,7 @@ def _check_file(
     except Exception as error:  # Whatever a runtime makes of a broken file is a finding.
         reason = str(error).strip().partition("\n")[0]
         return None, [*faults, f"cannot be read or run ({type(error).__name__}: {reason})"]
-    if cosine < LOWEST_COSINE[kind]:
-        faults.append(f"cosine {cosine:.4f} with the simulation, below {LOWEST_COSINE[kind]}")
+    lowest = LOWEST_COSINE[kind] if graph.topology.exact else LOWEST_INEXACT_COSINE
+    if cosine < lowest:
+        faults.append(f"cosine {cosine:.4f} with the simulation, below {lowest}")
     return round(cosine, 6), faults

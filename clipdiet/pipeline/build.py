@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from clipdiet.distill.cluster import Cluster
 from clipdiet.distill.recipe import Recipe
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import check_target
 from clipdiet.export.formats import ALL_FORMATS, as_formats, file_format
 from clipdiet.pipeline.distill import distill
 from clipdiet.pipeline.export import Exported, export
+from clipdiet.pipeline.report import report_path
 from clipdiet.pipeline.run import Counts
 from clipdiet.runtime.encoder import Skipped
 from clipdiet.storage import StrPath
@@ -27,6 +29,7 @@ def build(
     data: StrPath | Sequence[StrPath],
     output: StrPath,
     *,
+    general: StrPath | Sequence[StrPath] = (),
     start: StrPath | None = "starter",
     texts: StrPath | None = None,
     recipe: Recipe | None = None,
@@ -39,11 +42,12 @@ def build(
     if folder.resolve().is_relative_to(target):
         raise InputError(f"{folder}: the run holds your photos, and cannot lie inside the bundle")
     check_target(Path(output))
+    report_path(target)
     for kind in kinds:
         file_format(kind)  # A missing package should not show only after training.
-    result = distill(data, folder, start=start, texts=texts, recipe=recipe)
+    result = distill(data, folder, general=general, start=start, texts=texts, recipe=recipe)
     return Built(
-        **vars(export(folder, output, kinds)),
+        **vars(Cluster().first(lambda: export(folder, output, kinds))),
         run=str(folder),
         photos=result.photos,
         skipped=result.skipped,

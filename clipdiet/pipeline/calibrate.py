@@ -12,7 +12,8 @@ import torch
 from clipdiet import progress
 from clipdiet.calibration import Method, ranges
 from clipdiet.data.folders import read_folders, spread
-from clipdiet.data.split import MIN_GROUPS, layout, near_duplicate_groups
+from clipdiet.data.split import MIN_GROUPS, Traits, layout
+from clipdiet.distill.rows import chunks
 from clipdiet.distill.stages import CALIBRATION_PHOTOS
 from clipdiet.distill.student import pixel_input
 from clipdiet.errors import InputError, UnreadablePhoto
@@ -75,15 +76,15 @@ def calibrate(
                 f"The image tower's ranges were then calibrated on {len(used)} photos ({method})."
             )
             contents = replace(changed, notes=(*contents.notes, note))
-        opened.commit(replace(result, calibrations=(*result.calibrations, report)), contents, probe)
+        result = replace(result, calibrations=(*result.calibrations, report))
+        opened.commit(result, contents, probe, opened.float_weights)
     return Calibrated(**vars(report), skipped=tuple(skipped))
 
 
 def _deal(photos: list[Pixels], probe: Probe) -> tuple[Pixels, Pixels]:
     """Photos for ranges and photos to compare on, with no scene in both or in the probe."""
-    # By layout alone: a student's embeddings are too coarse, and would chain unlike photos.
     layouts = np.stack([layout(pixels) for pixels in (*probe.pixels, *photos)])
-    reserved, groups = np.split(near_duplicate_groups(layouts, layouts), [len(probe.pixels)])
+    reserved, groups = np.split(Traits.by_layout(layouts).groups(), [len(probe.pixels)])
     free = np.setdiff1d(groups, reserved)
     if len(free) < MIN_GROUPS // 2:
         raise InputError(
@@ -97,4 +98,4 @@ def _deal(photos: list[Pixels], probe: Probe) -> tuple[Pixels, Pixels]:
 
 
 def _batches(pixels: Pixels) -> list[dict[str, torch.Tensor]]:
-    return [pixel_input(pixels[start : start + 16]) for start in range(0, len(pixels), 16)]
+    return [pixel_input(pixels[part]) for part in chunks(len(pixels), 16)]

@@ -1,8 +1,10 @@
 """`clipdiet distill`: from folders of photos to a run that holds an integer student."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +12,22 @@ import open_clip
 import torch
 
 from clipdiet import progress
-from clipdiet.data.folders import spread
 from clipdiet.data.metrics import agreement, top_k
 from clipdiet.data.prompts import generated_prompts, prompt
-from clipdiet.distill import architectures, vocabulary
-from clipdiet.distill.corpus import Corpus, build_corpus, decode
+from clipdiet.distill import architectures, vocabulary, wordnet
+from clipdiet.distill.assemble import assemble
+from clipdiet.distill.cluster import Cluster
+from clipdiet.distill.corpus import Corpus, Files
+from clipdiet.distill.ledger import Kind
 from clipdiet.distill.recipe import Recipe
-from clipdiet.distill.stages import Plan, keep_freed_memory, train
+from clipdiet.distill.rows import Positions, chunks, some
+from clipdiet.distill.stages import FLOAT_FILE, Plan, Stages, keep_freed_memory
 from clipdiet.distill.student import Student, TextTower
 from clipdiet.distill.teacher import Teacher
 from clipdiet.distill.token_table import initial_table
+from clipdiet.distill.trainer import Curve
 from clipdiet.export.bundle import Contents, draft
+from clipdiet.pipeline.diagnostics import diagnose
 from clipdiet.pipeline.job import Job, prepare
 from clipdiet.pipeline.probe import Embedded, Probe
 from clipdiet.pipeline.provenance import origin
@@ -43,50 +50,75 @@ def distill(
     data: StrPath | Sequence[StrPath],
     output: StrPath,
     *,
+    general: StrPath | Sequence[StrPath] = (),
     start: StrPath | None = "starter",
     texts: StrPath | None = None,
     recipe: Recipe | None = None,
 ) -> Result:
-    """Train a student on the photos in `data`, into the run folder `output`.
+    """Train a student on the photos in `data`, mixed with `general` ones, into the run `output`.
 
     `start` is a bundle, a run, `starter`, or None for the pretrained backbone. The same call
-    resumes a run that was stopped, and returns at once for one that has finished.
+    resumes a run that was stopped, and returns at once for one that has finished. Under
+    `torchrun`, every process makes this call.
     """
-    Run.check_target(Path(output))
-    job = prepare(as_paths(data), start, texts, recipe or Recipe())
-    key = job.key
-    with Run.writing(Path(output)) as run:
-        if not (run.finished and run.result().key == key):
-            work = run.work(key)
-            with torch.random.fork_rng(devices=[]):  # The caller's random numbers stay its own.
-                run.commit(*_distill(job, key, work))
-            shutil.rmtree(work)
-        return run.result()
+    job = prepare(as_paths(data), as_paths(general), start, texts, recipe or Recipe())
+    cluster, run = Cluster(job.recipe.precision), Run(Path(output))
+    cluster.first(lambda: Run.check_target(run.folder))
+    key = cluster.first(job.key)
+    # The caller's random numbers stay its own.
+    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+        cluster.first(lambda: stack.enter_context(Run.writing(run.folder)))
+        if not cluster.first(lambda: run.finished and run.result().key == key):
+            work = cluster.first(lambda: run.work(key))
+            stages = begin(job, work, cluster)
+            curves = stages.train()
+            cluster.first(lambda: _conclude(job, key, stages, curves, run))
+            cluster.first(lambda: shutil.rmtree(work))
+        return cluster.first(run.result)
 
 
-def _distill(job: Job, key: str, work: Path) -> tuple[Result, Contents, Probe]:
+def begin(job: Job, work: Path, cluster: Cluster) -> Stages:
+    """The corpus and the student, ready to train."""
     keep_freed_memory()
-    photos = decode(job.samples, job.digests, job.image_size, work / "pixels.u8")
-    captioned = sum(bool(sample.captions) for sample in photos.samples)
-    plan = Plan(
+    teacher = Teacher(job.teacher, cluster)
+
+    def sentences(files: Files) -> Iterator[tuple[str, Kind]]:
+        prompts = _prompts(_plan(job, files), job.recipe)
+        return chain(zip(job.sentences(), repeat(Kind.SENTENCE)), zip(prompts, repeat(Kind.PROMPT)))
+
+    size = job.preset.image_size
+    corpus = assemble(work / "corpus", job.sources, sentences, size, teacher, job.recipe)
+    if job.start:
+        student = Student.from_towers(job.start.towers)
+    else:
+        student = cluster.first(lambda: _new_student(job, teacher, corpus))
+    plan = cluster.first(lambda: _plan(job, corpus))
+    return Stages(student, corpus, plan, job.recipe, work, cluster)
+
+
+def _plan(job: Job, files: Files) -> Plan:
+    photos, captioned = files.ledger.numbers(
+        "SELECT count(*) FROM photos UNION ALL SELECT count(DISTINCT digest) FROM captions"
+    ).tolist()
+    return Plan(
         fresh=job.start is None,
         train_text=job.start is None or captioned >= ENOUGH_PHOTOS,
-        keep_ranges=job.start is not None and len(photos.samples) < ENOUGH_PHOTOS,
+        keep_ranges=job.start is not None and photos < ENOUGH_PHOTOS,
     )
-    teacher = Teacher(job.teacher)
-    corpus = build_corpus(photos, [*job.sentences, *_prompts(plan, job.recipe)], teacher)
-    student = (
-        Student.from_towers(job.start.towers) if job.start else _new_student(job, teacher, corpus)
-    )
-    teacher.unload()
-    curves = train(student, corpus, plan, job.recipe, work)
 
-    source = origin(job, teacher.space, len(photos.samples))
-    trained = Contents(student.to_towers(), vocabulary.tokenizer_json(), source)
-    model, probe = draft(trained, work), _probe(corpus, job.sentences)
+
+def _conclude(job: Job, key: str, stages: Stages, curves: dict[str, Curve], run: Run) -> None:
+    """Measure the student as files, choose between it and the starting model, and commit."""
+    student, corpus, plan, work = stages.student, stages.corpus, stages.plan, stages.folder
+    trained = Contents(student.to_towers(), vocabulary.tokenizer_json(), origin(job, corpus))
+    model, probe = draft(trained, work), _probe(corpus)
     embedded = {"trained": probe.embed(model), "teacher": probe.teacher}
     if job.start:
         embedded["start"] = probe.embed(draft(job.start, work))
+    if not plan.keep_ranges:
+        exact = student.in_float(work / FLOAT_FILE)
+        queries = exact.encode_tokens(*model.tokenizer(probe.queries))
+        embedded["float"] = Embedded(exact.encode_pixels(probe.pixels), queries)
     kept = job.start is not None and not probe.prefers(embedded["trained"], embedded["start"])
     notes = _notes(plan, kept)
     if job.start and (kept or plan.keep_ranges):
@@ -97,14 +129,16 @@ def _distill(job: Job, key: str, work: Path) -> tuple[Result, Contents, Probe]:
     held_out, sides = probe.only_held_out(), corpus.split
     result = Result(
         key=key,
-        photos=Counts(len(sides.train), len(sides.validation), len(sides.held_out)),
-        skipped=(*job.skipped, *photos.skipped),
-        validation_losses=curves,
+        photos=Counts(len(corpus.train), len(sides.validation), len(sides.held_out)),
+        skipped=tuple(corpus.skipped),
+        validation_losses={stage: curve.validation for stage, curve in curves.items()},
         kept_start=kept,
         figures=tuple(held_out.figures(n, probe.held_out_part(e)) for n, e in embedded.items()),
         notes=notes,
+        diagnostics=diagnose(probe, embedded["trained"], embedded.get("float"), curves),
     )
-    return result, replace(chosen, notes=notes), probe
+    weights = None if kept or plan.keep_ranges else work / FLOAT_FILE
+    run.commit(result, replace(chosen, notes=notes), probe, weights)
 
 
 def _notes(plan: Plan, kept_start: bool) -> tuple[str, ...]:
@@ -129,48 +163,49 @@ def _prompts(plan: Plan, recipe: Recipe) -> list[str]:
     # Captions hold a few thousand words. A text tower has to learn the others from somewhere.
     words = list(vocabulary.whole_words())[: recipe.vocabulary_words if plan.train_text else 0]
     phrased = [prompt(word, turn) for turn, word in enumerate(words[::8])]
-    return [*generated_prompts(), *objects, *words, *phrased]
+    nouns = wordnet.things()[: recipe.nouns] if plan.train_text else []
+    named = [prompt(noun, turn) for turn, noun in enumerate(nouns)]
+    bare = [noun for noun in nouns if " " not in noun]
+    return [*generated_prompts(), *objects, *words, *phrased, *named, *bare]
 
 
 def _new_student(job: Job, teacher: Teacher, corpus: Corpus) -> Student:
     torch.manual_seed(job.recipe.seed)
-    image = architectures.image_network(job.backbone, job.image_size, teacher.dim)
-    text = architectures.text_network(corpus.text_targets[corpus.training_texts].mean(0))
-    return Student(
-        image, TextTower(text, initial_table(teacher, corpus, architectures.TOKEN_WIDTH))
-    )
+    image = architectures.image_network(job.preset.backbone, job.preset.image_size, teacher.dim)
+    typical = corpus.text_targets.unit(some(np.arange(corpus.training_texts), 10_000)).mean(0)
+    text = architectures.text_network(typical, job.preset)
+    return Student(image, TextTower(text, *initial_table(teacher, corpus, job.preset))).eval()
 
 
-def _probe(corpus: Corpus, sentences: Sequence[str]) -> Probe:
+def _probe(corpus: Corpus) -> Probe:
     """Its queries are captions, else the user's sentences, else prompts that suit the photos."""
-    photos, held_out = corpus.split.held_out + corpus.split.validation, len(corpus.split.held_out)
-    captioned = 2 * sum(bool(corpus.captions[photo]) for photo in photos[:held_out]) >= held_out
-    position = {text: i for i, text in enumerate(corpus.texts)}
+    held_out = len(corpus.split.held_out)
+    photos = np.concatenate([corpus.split.held_out, corpus.split.validation])
+    captions = corpus.captions_of(photos)
+    captioned = 2 * sum(len(own) > 0 for own in captions[:held_out]) >= held_out
     if captioned:
-        asked = [(text, i) for i, photo in enumerate(photos) for text in corpus.captions[photo]]
-    elif given := [text for text in sentences if text in position]:
-        asked = [(position[text], -1) for text in spread(given, _MOST_QUERIES)]
+        asked = [(text, i) for i, own in enumerate(captions) for text in own]
+    elif len(given := corpus.ledger.where(Kind.SENTENCE)):
+        asked = [(text, -1) for text in some(given, _MOST_QUERIES)]
     else:
-        apt = [(int(text), i) for i, photo in enumerate(photos) for text in corpus.apt_texts[photo]]
+        apt = [(int(text), i) for i, row in enumerate(corpus.apt_texts[photos]) for text in row]
         asked = sorted(dict(reversed(apt)).items())
-    texts, owners = map(list, zip(*asked, strict=True))
-    teacher = Embedded(corpus.photo_targets[photos], corpus.text_targets[texts])
-    queries = [corpus.texts[text] for text in texts]
-    pixels = np.asarray(corpus.pixels[photos])
-    return Probe(pixels, held_out, queries, np.array(owners, np.int64), captioned, teacher)
+    texts, owners = np.array(asked, np.int64).T.copy()
+    teacher = Embedded(corpus.photo_targets.unit(photos), corpus.text_targets.unit(texts))
+    queries = corpus.ledger.texts(texts)
+    return Probe(corpus.pixels[photos], held_out, queries, owners, captioned, teacher)
 
 
 def _codebook(model: Model, corpus: Corpus, job: Job) -> Codebook:
     """A new codebook, unless the starting model's serves the validation photos better."""
     rng = np.random.default_rng(job.recipe.seed)
-    gallery = _embed(model, corpus, corpus.split.train[:_CODEBOOK_PHOTOS])
+    gallery = _embed(model, corpus, corpus.train[:_CODEBOOK_PHOTOS])
     if len(gallery) < MIN_VECTORS:  # Too few to place the centroids: add photos like them.
         repeated = np.resize(gallery, (MIN_VECTORS, model.dim))
         gallery = unit(repeated + rng.normal(0, gallery.std(0).mean() / 2, repeated.shape))
-    own = [corpus.texts[text] for photo in corpus.split.train for text in corpus.captions[photo]]
-    everything = [corpus.texts[text] for text in corpus.training_texts]
-    kinds = (own + job.sentences, generated_prompts(), everything)
-    queries = model.encode_texts([text for kind in kinds for text in spread(kind, _MOST_QUERIES)])
+    positions = (some(corpus.ledger.where(kind), _MOST_QUERIES) for kind in Kind)
+    kinds = (*map(corpus.ledger.texts, positions), generated_prompts())
+    queries = model.encode_texts([text for kind in kinds for text in kind])
     candidates = [train_codebook(gallery, queries, seed=job.recipe.seed)]
     if job.start and job.start.codebook:
         candidates.append(job.start.codebook)
@@ -184,10 +219,10 @@ def _codebook(model: Model, corpus: Corpus, job: Job) -> Codebook:
     return max(candidates, key=overlap)
 
 
-def _embed(model: Model, corpus: Corpus, photos: list[int]) -> Vectors:
+def _embed(model: Model, corpus: Corpus, photos: Positions) -> Vectors:
     vectors = []
     with progress.task("Embedding photos", len(photos)) as advance:
-        for photo in photos:
-            vectors.append(model.encode_pixels(corpus.pixels[photo][None]))
-            advance(1)
+        for part in chunks(photos, 32):
+            vectors.append(model.encode_pixels(corpus.pixels[part]))
+            advance(len(part))
     return np.concatenate(vectors)

@@ -24,7 +24,7 @@ from clipdiet.runtime.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
 from clipdiet.runtime.encoder import Encoder, Skipped
 from clipdiet.runtime.index import Index, creating, initialize
 from clipdiet.runtime.kernel import kernel_name
-from clipdiet.runtime.manifest import MANIFEST_FILE, TOKEN_TABLE_FILE, TOKENIZER_FILE, Bundle
+from clipdiet.runtime.manifest import MANIFEST_FILE, TOKEN_FILES, Bundle
 from clipdiet.runtime.model import Model
 from clipdiet.storage import StrPath, is_vacant, locked, write_record
 
@@ -33,7 +33,7 @@ MODEL_FOLDER = "model"
 _KEPT = "not found, but kept: its folder is empty or unreadable, as an unmounted drive's would be"
 _BATCH = 256
 _TRAINING_PHOTOS = 4000
-_KEPT_FILES = (TOKENIZER_FILE, TOKEN_TABLE_FILE, CENTROIDS_FILE, TRANSFORMS_FILE, "tokenizer.bin")
+_KEPT_FILES = (*TOKEN_FILES, CENTROIDS_FILE, TRANSFORMS_FILE, "tokenizer.bin")
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,8 @@ def _create(target: Path, encoder: Encoder, codebook: Codebook) -> None:
 
 def _copy_towers(bundle: Bundle, folder: Path) -> None:
     formats = tuple(kind for kind in bundle.manifest.formats if kind != "coreml")
-    wanted = [*_KEPT_FILES, *(f"{tower}.{kind}" for tower in ("image", "text") for kind in formats)]
+    wanted = [name for name in _KEPT_FILES if name in bundle.manifest.files]
+    wanted += [f"{tower}.{kind}" for tower in ("image", "text") for kind in formats]
     folder.mkdir()
     for name in wanted:
         (folder / name).write_bytes(bundle.read(name))

@@ -1,96 +1,106 @@
 """Read and check all that a run is given, before any long work."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clipdiet import progress
 from clipdiet.data.captions import read_sentences
-from clipdiet.data.folders import Sample, read_folders
 from clipdiet.data.split import MIN_GROUPS
-from clipdiet.distill.architectures import BACKBONE, IMAGE_SIZE, image_network
+from clipdiet.distill.architectures import image_network
+from clipdiet.distill.presets import PRESETS, Preset, PresetName
 from clipdiet.distill.recipe import Recipe
+from clipdiet.distill.sources import Record, Source
 from clipdiet.distill.teacher import DEFAULT_TEACHER, teacher_space
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents
 from clipdiet.pipeline.run import open_student
-from clipdiet.runtime.encoder import Skipped
 from clipdiet.runtime.manifest import Bundle
-from clipdiet.storage import StrPath, digest
+from clipdiet.storage import StrPath
+
+_USUAL_SIZE = 224
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """`samples` are in the order of their `digests`, so names and folders do not change a run."""
-
-    samples: list[Sample]
-    digests: list[bytes]
-    skipped: list[Skipped]
-    sentences: list[str]
+    data: Sequence[Path]
+    sources: tuple[Source, Source]
+    """The user's own data, and general data."""
+    texts: Path | None
     start: Contents | None
     teacher: str
-    backbone: str
-    image_size: int
+    preset_name: str
+    preset: Preset
+    """With the backbone and the image size of this run."""
     recipe: Recipe
 
-    @property
+    def sentences(self) -> Iterator[str]:
+        return read_sentences(self.texts) if self.texts else iter(())
+
     def key(self) -> str:
+        """A digest of all that goes in. It is a sum, so names, order and folders do not count."""
+        total, distinct = sum(_number(text) for text in self.sentences()), set[bytes]()
+        with progress.task("Checking files", sum(map(len, self.sources))) as advance:
+            for general, source in enumerate(self.sources):
+                for file in source.files():
+                    for record in (entry for entry in file if isinstance(entry, Record)):
+                        digest = hashlib.sha256(record.content).digest()
+                        total += _number((general, digest, sorted(record.captions)))
+                        if not general and len(distinct) < MIN_GROUPS:
+                            distinct.add(digest)
+                    advance(1)
+        if len(distinct) < MIN_GROUPS:
+            where = ", ".join(map(str, self.data))
+            raise InputError(
+                f"{where}: {len(distinct)} different photos, but {MIN_GROUPS} are needed"
+            )
         start = self.start and [self.start.towers.fingerprint(t) for t in ("image", "text")]
-        captions = [sample.captions for sample in self.samples]
-        given = (
-            self.digests,
-            captions,
-            self.sentences,
-            start,
-            teacher_space(self.teacher),
-            self.recipe,
-        )
-        return hashlib.sha256(ascii(given).encode()).hexdigest()[:32]
+        return f"{_number((total, start, teacher_space(self.teacher), self.recipe)):064x}"[:32]
+
+
+def _number(thing: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(thing).encode()).digest())
 
 
 def prepare(
-    data: Sequence[StrPath], start: StrPath | None, texts: StrPath | None, recipe: Recipe
+    data: Sequence[Path],
+    general: Sequence[Path],
+    start: StrPath | None,
+    texts: StrPath | None,
+    recipe: Recipe,
 ) -> Job:
-    samples, skipped = read_folders(data)
-    sentences = list(dict.fromkeys(read_sentences(Path(texts)))) if texts else []
-    bundle = None if start in (None, "none") else open_student(start or "")
-    teacher, backbone, size = _settle(recipe, bundle)
-
-    by_content: dict[bytes, Sample] = {}
-    with progress.task("Checking files", len(samples)) as advance:
-        for sample in samples:
-            try:
-                content = digest(sample.path)
-            except OSError as error:
-                skipped.append(Skipped(str(sample.path), error.strerror or "cannot be read"))
-            else:
-                first = by_content.get(content, sample)
-                captions = tuple(sorted({*first.captions, *sample.captions}))
-                by_content[content] = replace(first, captions=captions)
-            advance(1)
-    if len(by_content) < MIN_GROUPS:
-        where = ", ".join(map(str, data))
-        raise InputError(
-            f"{where}: {len(by_content)} different photos, but {MIN_GROUPS} are needed"
-        )
-    digests = sorted(by_content)
-    ordered, contents = [by_content[d] for d in digests], Contents.read(bundle) if bundle else None
-    return Job(ordered, digests, skipped, sentences, contents, teacher, backbone, size, recipe)
+    if not data:
+        raise InputError("no folder of photos was given")
+    sources = Source.open(data), Source.open(general)
+    # The starter is `tiny`, so any other preset has only its backbone to start from.
+    fresh = start in (None, "none") or (start == "starter" and recipe.preset not in (None, "tiny"))
+    bundle = None if fresh else open_student(start or "")
+    teacher, name, preset = _adopt(recipe, bundle) if bundle else _choose(recipe)
+    contents, file = Contents.read(bundle) if bundle else None, Path(texts) if texts else None
+    return Job(data, sources, file, contents, teacher, name, preset, recipe)
 
 
-def _settle(recipe: Recipe, start: Bundle | None) -> tuple[str, str, int]:
-    """The teacher, the backbone and the image size."""
-    if start is None or recipe.backbone:
-        backbone, size = recipe.backbone or BACKBONE, recipe.image_size or IMAGE_SIZE
-        image_network(backbone, size, dim=8, pretrained=False)
-    if start is None:
-        teacher_space(recipe.teacher or DEFAULT_TEACHER)
-        return recipe.teacher or DEFAULT_TEACHER, backbone, size
+def _choose(recipe: Recipe) -> tuple[str, PresetName, Preset]:
+    """The teacher, and the student that is made anew."""
+    name, teacher = recipe.preset or "tiny", recipe.teacher or DEFAULT_TEACHER
+    preset = PRESETS[name]
+    if recipe.backbone not in (None, preset.backbone):
+        preset = replace(preset, backbone=recipe.backbone or "", image_size=_USUAL_SIZE)
+    preset = replace(preset, image_size=recipe.image_size or preset.image_size)
+    if preset != PRESETS[name]:
+        image_network(preset.backbone, preset.image_size, dim=8, pretrained=False)
+    teacher_space(teacher)
+    return teacher, name, preset
+
+
+def _adopt(recipe: Recipe, start: Bundle) -> tuple[str, str, Preset]:
+    """The teacher and the student of the model to start from, which the recipe must agree with."""
     origin, size = start.manifest.origin, start.manifest.image_size
     if origin.space.startswith("local/") and not recipe.teacher:
         raise InputError(f"{start.folder}: its teacher was a local file. Name it with --teacher.")
     for name, wanted, actual in (
+        ("preset", recipe.preset, origin.preset),
         ("teacher", recipe.teacher and teacher_space(recipe.teacher), origin.space),
         ("backbone", recipe.backbone, origin.backbone),
         ("image size", recipe.image_size, size),
@@ -100,4 +110,5 @@ def _settle(recipe: Recipe, start: Bundle | None) -> tuple[str, str, int]:
                 f"the model to start from has the {name} {actual}, not {wanted}. "
                 "Add --from none to train a new one."
             )
-    return recipe.teacher or origin.space, origin.backbone, size
+    preset = replace(PRESETS["tiny"], backbone=origin.backbone, image_size=size)
+    return recipe.teacher or origin.space, origin.preset, preset

@@ -2,36 +2,41 @@
 
 import timm
 
+from clipdiet.distill.corpus import Corpus
+from clipdiet.distill.ledger import Kind
+from clipdiet.distill.teacher import teacher_space
 from clipdiet.pipeline.job import Job
 from clipdiet.runtime.manifest import Ingredient, Origin
 
 _OPENAI_TERMS = "MIT. OpenAI's model card puts any deployed use out of its scope."
 _UNKNOWN_TERMS = "See its publisher's model card."
+_WORDNET_TERMS = "The WordNet licence of Princeton University."
 _USERS_TERMS = "Those of whoever supplied them."
 
 
-def origin(job: Job, space: str, photos: int) -> Origin:
+def origin(job: Job, corpus: Corpus) -> Origin:
+    space, backbone = teacher_space(job.teacher), job.preset.backbone
     if job.start:
         towers = job.start.towers
         warm = Ingredient("warm start", towers.fingerprint("image"), "Those of the entries above.")
         ingredients = [*job.start.origin.ingredients, warm]
     else:
-        config = timm.get_pretrained_cfg(job.backbone)
+        config = timm.get_pretrained_cfg(backbone)
         licence = f"{config.license}. " if config and config.license else ""
         ingredients = [
             Ingredient(
                 "teacher", space, _OPENAI_TERMS if space.endswith("/openai") else _UNKNOWN_TERMS
             ),
-            Ingredient(
-                "backbone", job.backbone, licence + "The data it was trained on has its own."
-            ),
+            Ingredient("backbone", backbone, licence + "The data it was trained on has its own."),
         ]
     ingredients.append(Ingredient("sentences", "prompts that clipdiet generates", "MIT"))
-    sentences = len(job.sentences) + sum(len(sample.captions) for sample in job.samples)
-    supplied = [Ingredient("photos", f"{photos} photos", _USERS_TERMS)]
+    if job.recipe.nouns and not job.start:
+        ingredients.append(Ingredient("sentences", "nouns from WordNet 3.0", _WORDNET_TERMS))
+    sentences = sum(len(corpus.ledger.where(kind)) for kind in (Kind.CAPTION, Kind.SENTENCE))
+    supplied = [Ingredient("photos", f"{corpus.photos} photos", _USERS_TERMS)]
     if sentences:
         supplied.append(
             Ingredient("sentences", f"{sentences} captions and sentences", _USERS_TERMS)
         )
     ingredients += job.recipe.credits or supplied
-    return Origin(space, "tiny", job.backbone, tuple(dict.fromkeys(ingredients)))
+    return Origin(space, job.preset_name, backbone, tuple(dict.fromkeys(ingredients)))

@@ -2,7 +2,8 @@
 
 run.json     marks the folder as a run
 work/        decoded photos and checkpoints, until training ends
-result/      replaced as a whole: student/ (a bundle), probe.safetensors and result.json
+result/      replaced as a whole: student/ (a bundle), result.json, probe.safetensors, float.pt
+             (the weights before calibration) and diagnostics.svg
 """
 
 import shutil
@@ -13,6 +14,8 @@ from pathlib import Path
 
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents, write_bundle
+from clipdiet.pipeline.charts import diagnostics_chart
+from clipdiet.pipeline.diagnostics import Diagnostics
 from clipdiet.pipeline.probe import Probe
 from clipdiet.runtime.encoder import Skipped
 from clipdiet.runtime.manifest import Bundle, Figures
@@ -28,6 +31,7 @@ from clipdiet.storage import (
 
 FORMAT_VERSION = 1
 _MARKER, _RESULT, _PROBE = "run.json", "result.json", "probe.safetensors"
+_FLOAT = "float.pt"
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Result:
     figures: tuple[Figures, ...]
     notes: tuple[str, ...]
     calibrations: tuple[Calibration, ...] = ()
+    diagnostics: Diagnostics | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,11 @@ class Run:
             raise InputError(f"{path}: damaged (wrong checksum)")
         return Probe.load(path)
 
+    @property
+    def float_weights(self) -> Path | None:
+        """The student's before calibration, if it was trained in float."""
+        return path if (path := self._finished(_FLOAT)).exists() else None
+
     def work(self, key: str) -> Path:
         """The folder for checkpoints, emptied if they came from other inputs."""
         work = self.folder / "work"
@@ -138,11 +148,16 @@ class Run:
             (work / key).touch()
         return work
 
-    def commit(self, result: Result, student: Contents, probe: Probe) -> None:
+    def commit(self, result: Result, student: Contents, probe: Probe, weights: Path | None) -> None:
         with replacing_folder(self.folder / "result") as fresh:
+            if weights:
+                shutil.copyfile(weights, fresh / _FLOAT)
             write_bundle(fresh / "student", student, ["onnx"])
             probe.save(fresh / _PROBE)
             (fresh / _PROBE).with_suffix(".sha256").write_text(digest(fresh / _PROBE).hex())
+            if result.diagnostics:
+                chart = diagnostics_chart(result.diagnostics)
+                (fresh / "diagnostics.svg").write_text(chart, "utf-8")
             write_record(fresh / _RESULT, result)
 
     def _finished(self, name: str) -> Path:

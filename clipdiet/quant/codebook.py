@@ -2,9 +2,11 @@
 
 Vectors are centred and multiplied by the square root of the queries' second moment, so that squared
 error there is error in the scores. Its principal axes get bits by reverse water-filling, and are
-packed into subspaces of equal bits. k-means then runs in each subspace.
+packed into subspaces of equal bits. k-means then runs in each subspace, and the fine layer is
+trellis-coded.
 """
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -19,12 +21,12 @@ from clipdiet.runtime.encoder import Vectors, unit
 
 CODE_BYTES = (8, 16, 32, 64, 128)
 MIN_VECTORS = 256
-SELF_SHARE = 0.15
+SELF_SHARE = 0.03
 
 _MOST_VECTORS = 100_000
 _FEWEST_POINTS = 24_000
 _ITERATIONS = 15
-_FLOOR = 0.05
+_FLOOR = 0.005
 _FEWEST_BITS = 0.15
 
 
@@ -67,19 +69,14 @@ def train_codebook(
     encoder, decoder = rotation.T @ root, rotation.T @ inverse_root
 
     rest = _fill_out(gallery - mean, covariance, rng) @ encoder.T.astype(np.float32)
-    layers = []
     with progress.task("Codebook", code_bytes + scan_bytes) as advance:
-        for subspaces, bits in ((2 * scan_bytes, 4), (code_bytes - scan_bytes, 8)):
-            groups = _pack(_water_fill(rest.var(0), subspaces, bits), subspaces)
-            layer = _train_layer(rest, groups, 2**bits, seed, advance)
-            rest[:, layer.axes] -= layer.look_up(layer.assign(rest[:, layer.axes]))
-            layers.append(layer)
+        scan = _train_layer(rest, _groups(rest, 2 * scan_bytes, 4), 16, seed, advance)
+        rest[:, scan.axes] -= scan.look_up(scan.assign(rest[:, scan.axes]))
+        fine = _train_layer(rest, _groups(rest, code_bytes - scan_bytes, 8), 256, seed, advance)
 
-    used = np.union1d(layers[0].axes, layers[1].axes)
-    scan, fine = (
-        Layer(x.bounds, np.searchsorted(used, x.axes).astype(np.uint32), x.steps, x.centroids)
-        for x in layers
-    )
+    used = np.union1d(scan.axes, fine.axes)
+    scan = replace(scan, axes=np.searchsorted(used, scan.axes).astype(np.uint32))
+    fine = replace(fine, axes=np.searchsorted(used, fine.axes).astype(np.uint32), signed=True)
     rows = np.vstack([decoder[used], mean])
     codebook = Codebook(Matrix.round(encoder[used]), Matrix.round(rows), scan, fine)
     if not distill or len(asked) < MIN_VECTORS:  # The gains would learn a few queries by heart.
@@ -150,6 +147,10 @@ def _fill_out(
         (max(0, _FEWEST_POINTS - len(centred)), len(covariance)), np.float32
     )
     return np.vstack([centred, draws @ np.linalg.cholesky(covariance).T.astype(np.float32)])
+
+
+def _groups(points: Vectors, subspaces: int, bits: int) -> list[NDArray[np.intp]]:
+    return _pack(_water_fill(points.var(0), subspaces, bits), subspaces)
 
 
 def _water_fill(variances: Vectors, subspaces: int, bits: int) -> NDArray[np.float64]:

@@ -13,7 +13,7 @@ from clipdiet.runtime.codebook import Codebook, Matrix
 from clipdiet.runtime.encoder import Vectors
 
 # The ranking loss's temperature, as a share of the spread of a query's scores.
-SHARPNESS = 0.4
+SHARPNESS = 0.9
 
 _STEPS, _QUERIES, _GALLERY = 60, 256, 3000
 _RATE = 0.025

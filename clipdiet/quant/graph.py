@@ -134,6 +134,10 @@ class Topology:
     def real(self) -> frozenset[str]:
         return frozenset(node.name for node in self.nodes if node.real)
 
+    @cached_property
+    def constants(self) -> frozenset[str]:
+        return frozenset(node.name for node in self.nodes if node.op == "constant")
+
     @property
     def exact(self) -> bool:
         return not self.real and all(node.op in EXACT for node in self.nodes)

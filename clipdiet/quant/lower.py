@@ -246,7 +246,9 @@ class _Lowering(Draft):
         if len(shape := arguments["normalized_shape"]) > 1:
             raise Unsupported("layer_norm is supported only along one axis")
         gain, offset = _fixed(arguments["weight"], 1), _fixed(arguments["bias"])
-        inputs = [self.value(x) for x in (arguments["input"], gain.expand(shape), offset.expand(shape))]
+        inputs = [
+            self.value(x) for x in (arguments["input"], gain.expand(shape), offset.expand(shape))
+        ]
         return self.result("layer_norm", call, inputs, epsilon=arguments["eps"])
 
     def softmax(self, call: fx.Node, arguments: Arguments) -> View:
@@ -272,7 +274,9 @@ class _Lowering(Draft):
         transposed = self.value(replace(key, positions=key.positions.mT))
         scores = self.emit("matmul", *self._product(query, transposed))
         weights = self.emit("softmax", [scores], self.shapes[scores])
-        return self.result("matmul", call, self._product(weights, self.value(arguments["value"]))[0])
+        return self.result(
+            "matmul", call, self._product(weights, self.value(arguments["value"]))[0]
+        )
 
     def concat(self, call: fx.Node, arguments: Arguments) -> View:
         order = self.order(next(x for x in arguments["tensors"] if isinstance(x, View)))

@@ -255,7 +255,9 @@ class Network(nn.Module):
                 return F.layer_norm(inputs[0], gain.shape, gain, offset, node.epsilon or 0)
             case "concat":
                 batch = max(map(len, inputs))
-                return torch.cat([x.expand(batch, -1, -1, -1) for x in inputs], 1 + (node.axis or 0))
+                return torch.cat(
+                    [x.expand(batch, -1, -1, -1) for x in inputs], 1 + (node.axis or 0)
+                )
             case "move":
                 assert node.move
                 part = inputs[0].reshape(-1, *node.move.dims)[:, *node.move.window]
@@ -265,7 +267,9 @@ class Network(nn.Module):
         chance = self.drop_path * self._depths.get(node.name, 0) if self.training else 0
         if not chance:
             return trunk + branch
-        return torch.addcmul(trunk, branch, F.dropout(branch.new_ones(len(branch), 1, 1, 1), chance))
+        return torch.addcmul(
+            trunk, branch, F.dropout(branch.new_ones(len(branch), 1, 1, 1), chance)
+        )
 
     @torch.no_grad()
     def to_graph(self) -> Graph:

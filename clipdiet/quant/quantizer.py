@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from clipdiet.quant.gains import with_gains
-from clipdiet.runtime.codebook import Codebook, Layer
+from clipdiet.runtime.codebook import Codebook, Codes, Layer, unpack_nibbles
 
 
 class _Layer(nn.Module):
@@ -31,26 +31,23 @@ class _Layer(nn.Module):
         """[slots, centroids]"""
         return self.centroids * self.spread
 
-    def assign(self, coordinates: Tensor) -> Tensor:
-        """[n, axes] to [n, subspaces]."""
-        slots, real = coordinates[:, self.axes], self.real
-        chosen = torch.empty(
-            len(slots), self.layer.subspaces, dtype=torch.long, device=slots.device
-        )
-        for j, span in enumerate(self.layer.spans):
-            chosen[:, j] = (slots[:, span] @ real[span] - real[span].square().sum(0) / 2).argmax(1)
-        return chosen
-
-    def look_up(self, chosen: Tensor, axes: int) -> Tensor:
+    def look_up(self, chosen: Codes, axes: int) -> Tensor:
         """[n, subspaces] to [n, axes]."""
-        slots = self.real.gather(1, chosen.T[self.subspace])
+        picks, signs = (
+            torch.tensor(x.T, device=self.axes.device)[self.subspace]
+            for x in (chosen, self.layer.signs(chosen))
+        )
+        slots = self.real.gather(1, picks.long()) * signs
         return slots.new_zeros(axes, len(chosen)).index_copy(0, self.axes, slots).T
+
+    def rounded(self) -> Layer:
+        layer = Layer.round(self.layer.bounds, self.layer.axes, self.real.detach().cpu().numpy())
+        return replace(layer, signed=self.layer.signed)
 
 
 class ProductQuantizer(nn.Module):
     """Its parameters are the centroids, and a gain for each axis that only decoding applies."""
 
-    encoder: Tensor
     decoder: Tensor
     mean: Tensor
 
@@ -58,24 +55,21 @@ class ProductQuantizer(nn.Module):
         super().__init__()
         self.codebook = codebook
         self.scan, self.fine = _Layer(codebook.scan), _Layer(codebook.fine)
-        self.register_buffer("encoder", torch.tensor(codebook.encoder.real))
         self.register_buffer("decoder", torch.tensor(codebook.decoder.real[:-1]))
         self.register_buffer("mean", torch.tensor(codebook.decoder.real[-1]))
-        self.log_gains = nn.Parameter(torch.zeros(len(self.encoder)))
+        self.log_gains = nn.Parameter(torch.zeros(len(self.decoder)))
 
-    @torch.no_grad()
-    def encode(self, vectors: Tensor) -> Tensor:
-        """[n, dim] to the chosen centroid of each subspace of both layers, int64 [n, subspaces]."""
-        coordinates = (vectors - self.mean) @ self.encoder.T
-        coarse = self.scan.assign(coordinates)
-        rest = coordinates - self.scan.look_up(coarse, len(self.encoder))
-        return torch.cat([coarse, self.fine.assign(rest)], dim=1)
+    def encode(self, vectors: Tensor) -> Codes:
+        """[n, dim] to the codes that the codebook would store, as it now is."""
+        return self.to_codebook().encode(vectors.detach().cpu().numpy())
 
-    def decode(self, chosen: Tensor) -> Tensor:
-        """[n, subspaces] to [n, dim]."""
-        coarse, fine = chosen.tensor_split([self.scan.layer.subspaces], dim=1)
-        axes = len(self.encoder)
-        coordinates = self.scan.look_up(coarse, axes) + self.fine.look_up(fine, axes)
+    def decode(self, codes: Codes) -> Tensor:
+        """[n, code_bytes] to [n, dim]."""
+        packed, fine = np.hsplit(codes, [self.codebook.scan_bytes])
+        axes = len(self.decoder)
+        coordinates = self.scan.look_up(unpack_nibbles(packed), axes) + self.fine.look_up(
+            fine, axes
+        )
         return coordinates @ (self.log_gains.exp()[:, None] * self.decoder) + self.mean
 
     def forward(self, vectors: Tensor) -> Tensor:
@@ -84,9 +78,5 @@ class ProductQuantizer(nn.Module):
 
     @torch.no_grad()
     def to_codebook(self) -> Codebook:
-        scan, fine = (
-            Layer.round(part.layer.bounds, part.layer.axes, part.real.cpu().numpy())
-            for part in (self.scan, self.fine)
-        )
-        moved = replace(self.codebook, scan=scan, fine=fine)
+        moved = replace(self.codebook, scan=self.scan.rounded(), fine=self.fine.rounded())
         return with_gains(moved, self.log_gains.exp().cpu().numpy())

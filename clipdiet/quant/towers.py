@@ -9,7 +9,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from clipdiet.quant.graph import Graph
-from clipdiet.runtime.manifest import TOKEN_TABLE_FILE
+from clipdiet.runtime.manifest import TOKEN_ROWS_FILE, TOKEN_TABLE_FILE
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,14 @@ class Towers:
     image: Graph
     text: Graph
     token_table: NDArray[np.int8]
-    """[vocabulary, width], in steps of the text graph's `tokens` input."""
+    """[rows, width], in steps of the text graph's `tokens` input."""
+    token_rows: NDArray[np.uint16] | None = None
+    """The row of each token, unless every token has its own."""
+
+    @property
+    def embeddings(self) -> NDArray[np.int8]:
+        """[vocabulary, width]"""
+        return self.token_table if self.token_rows is None else self.token_table[self.token_rows]
 
     @property
     def graphs(self) -> dict[str, Graph]:
@@ -29,7 +36,7 @@ class Towers:
 
     def fingerprint(self, tower: str) -> str:
         """A digest of everything that decides a tower's output."""
-        digest = hashlib.sha256(self.token_table.tobytes() if tower == "text" else b"")
+        digest = hashlib.sha256(self.embeddings.tobytes() if tower == "text" else b"")
         for name, array in sorted(self.graphs[tower].to_arrays().items()):
             digest.update(name.encode() + array.tobytes())
         return digest.hexdigest()[:32]
@@ -38,6 +45,8 @@ class Towers:
         for tower, graph in self.graphs.items():
             (folder / f"{tower}.graph").write_bytes(safetensors.numpy.save(graph.to_arrays()))
         (folder / TOKEN_TABLE_FILE).write_bytes(self.token_table.tobytes())
+        if self.token_rows is not None:
+            (folder / TOKEN_ROWS_FILE).write_bytes(self.token_rows.tobytes())
 
     @classmethod
     def load(cls, folder: Path) -> "Towers":
@@ -46,4 +55,6 @@ class Towers:
             for tower in ("image", "text")
         )
         width = text.topology.shapes["tokens"][2]
-        return cls(image, text, np.fromfile(folder / TOKEN_TABLE_FILE, np.int8).reshape(-1, width))
+        table = np.fromfile(folder / TOKEN_TABLE_FILE, np.int8).reshape(-1, width)
+        rows = folder / TOKEN_ROWS_FILE
+        return cls(image, text, table, np.fromfile(rows, np.uint16) if rows.exists() else None)

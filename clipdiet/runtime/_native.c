@@ -1,8 +1,14 @@
 /* Python's way into the C library's search. Only kernel.py calls it. */
 #define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "internal.h"
+
+#ifndef _WIN32
+#include <fcntl.h>
+#include <unistd.h>
+#endif
 
 #define ARRAYS 7 /* of a part: the fields of Segment in order, then the dead rows */
 
@@ -95,30 +101,70 @@ static PyObject *plan(PyObject *self, PyObject *args) {
     return capsule;
 }
 
+/* `empty((rows, columns), type)`, and its memory. */
+static PyObject *new_array(PyObject *empty, size_t rows, size_t columns, const char *type,
+                           void **data) {
+    Py_buffer view;
+    PyObject *array =
+        PyObject_CallFunction(empty, "(nn)s", (Py_ssize_t)rows, (Py_ssize_t)columns, type);
+    if (array && PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)) Py_CLEAR(array);
+    if (array) *data = view.buf, PyBuffer_Release(&view);
+    return array;
+}
+
+static bool are_queries(const Py_buffer *view, size_t dim) {
+    return view->ndim >= 1 && view->ndim <= 2 && !strcmp(view->format, "f") &&
+           (size_t)view->shape[view->ndim - 1] == dim &&
+           cd_finite(view->buf, (size_t)view->len / 4);
+}
+
 static PyObject *search(PyObject *self, PyObject *args) {
-    PyObject *capsule;
-    Py_buffer queries, scores, ids;
+    PyObject *capsule, *given, *empty, *scores = NULL, *ids = NULL, *result = NULL;
     Py_ssize_t k, shortlist, probes;
     int threads;
-    if (!PyArg_ParseTuple(args, "Oy*nnniw*w*", &capsule, &queries, &k, &shortlist, &probes,
-                          &threads, &scores, &ids))
+    if (!PyArg_ParseTuple(args, "OOnnniO", &capsule, &given, &k, &shortlist, &probes, &threads,
+                          &empty))
         return NULL;
     holder *own = PyCapsule_GetPointer(capsule, "plan");
-    cd_status status = CD_INVALID;
-    if (own) {
-        cd_plan settings = own->plan;
-        settings.k = (size_t)k, settings.shortlist = (size_t)shortlist,
-        settings.probes = (size_t)probes;
-        size_t count = (size_t)queries.len / sizeof(float) / settings.codebook->dim;
-        Py_BEGIN_ALLOW_THREADS status =
-            cd_search(&settings, queries.buf, count, threads, scores.buf, ids.buf);
-        Py_END_ALLOW_THREADS
+    if (!own) return NULL;
+    Py_buffer queries;
+    if (PyObject_GetBuffer(given, &queries, PyBUF_ND | PyBUF_FORMAT)) {
+        PyErr_Clear();
+        Py_RETURN_NONE;
     }
+    cd_plan settings = own->plan;
+    settings.k = (size_t)k, settings.shortlist = (size_t)shortlist,
+    settings.probes = (size_t)probes;
+    size_t dim = settings.codebook->dim, count = (size_t)queries.len / sizeof(float) / dim;
+    void *best, *found;
+    if (!are_queries(&queries, dim)) result = Py_NewRef(Py_None);
+    else if ((scores = new_array(empty, count, settings.k, "f", &best)) &&
+             (ids = new_array(empty, count, settings.k, "i8", &found))) {
+        PyThreadState *state = PyEval_SaveThread();
+        cd_status status = cd_search(&settings, queries.buf, count, threads, best, found);
+        PyEval_RestoreThread(state);
+        result = status ? raise_status(status) : PyTuple_Pack(2, scores, ids);
+    }
+    Py_XDECREF(scores);
+    Py_XDECREF(ids);
     PyBuffer_Release(&queries);
-    PyBuffer_Release(&scores);
-    PyBuffer_Release(&ids);
-    return status ? raise_status(status) : Py_NewRef(Py_None);
+    return result;
 }
+
+#ifndef _WIN32
+static PyObject *begins_with(PyObject *self, PyObject *args) {
+    const char *path, *header;
+    Py_ssize_t size;
+    char found[CD_ALIGNMENT];
+    if (!PyArg_ParseTuple(args, "yy#", &path, &header, &size)) return NULL;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) Py_RETURN_FALSE;
+    bool same =
+        read(descriptor, found, sizeof found) >= size && !memcmp(found, header, (size_t)size);
+    close(descriptor);
+    return PyBool_FromLong(same);
+}
+#endif
 
 static PyMethodDef methods[] = {
     {"kernels", kernels, METH_NOARGS,
@@ -126,7 +172,11 @@ static PyMethodDef methods[] = {
     {"codebook", codebook, METH_VARARGS, "codebook(centroids, transforms)"},
     {"plan", plan, METH_VARARGS, "plan(codebook, parts, kernel)"},
     {"search", search, METH_VARARGS,
-     "search(plan, queries, k, shortlist, probes, threads, scores, ids)"},
+     "search(plan, queries, k, shortlist, probes, threads, numpy.empty): scores and ids, or None "
+     "unless the queries are finite, contiguous float32 of the right width."},
+#ifndef _WIN32
+    {"begins_with", begins_with, METH_VARARGS, "begins_with(path, header)"},
+#endif
     {NULL, NULL, 0, NULL},
 };
 

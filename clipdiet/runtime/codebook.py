@@ -6,7 +6,7 @@ and the fine layer quantizes what is left. docs/index-format.md gives the files.
 
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from clipdiet.errors import InputError
+from clipdiet.runtime import trellis
 from clipdiet.runtime.encoder import Vectors
 from clipdiet.runtime.kmeans import nearest
 from clipdiet.storage import StrPath, replacing
@@ -28,7 +29,8 @@ ALIGNMENT = 64
 # Two int16 vectors of this length cannot overflow an int32 dot product, rounding included.
 ROW_LENGTH = 32000.0
 
-_MAGIC, _VERSION = b"CDCODEBK", 1
+_MAGIC = b"CDCODEBK"
+_PLAIN, _SIGNED = 1, 2  # The format versions.
 _HEADER = struct.Struct("<8s8I")
 _CHUNK = 2048
 
@@ -59,6 +61,8 @@ class Layer:
     steps: NDArray[np.float32]
     centroids: NDArray[np.uint8]
     """[slots, 16 or 256]. The real coordinate is `(centroids - 128) * steps`."""
+    signed: bool = False
+    """Whether the layer is trellis-coded."""
 
     @classmethod
     def round(cls, bounds: ArrayLike, axes: ArrayLike, centroids: NDArray[np.floating]) -> "Layer":
@@ -79,7 +83,10 @@ class Layer:
         return (self.centroids - np.float32(128)) * self.steps[:, None]
 
     def assign(self, slots: Vectors) -> Codes:
-        """[n, slots] to the nearest centroid of each subspace, [n, subspaces]."""
+        """[n, slots] to the best centroid of each subspace, [n, subspaces]."""
+        if self.signed:
+            spans = self.spans
+            return trellis.choose([slots[:, s] for s in spans], [self.real[s].T for s in spans])
         chosen = np.empty((len(slots), self.subspaces), np.uint8)
         for j, span in enumerate(self.spans):
             chosen[:, j] = nearest(slots[:, span], self.real[span].T)
@@ -90,7 +97,11 @@ class Layer:
         slots = np.empty((len(chosen), len(self.axes)), np.float32)
         for j, span in enumerate(self.spans):
             slots[:, span] = self.real[span].T.take(chosen[:, j], axis=0)
-        return slots
+        return slots * self.signs(chosen).repeat(np.diff(self.bounds), 1) if self.signed else slots
+
+    def signs(self, chosen: Codes) -> NDArray[np.int8]:
+        """With which each of the `chosen` centroids counts, [n, subspaces]."""
+        return trellis.signs(chosen) if self.signed else np.ones(chosen.shape, np.int8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +168,8 @@ class Codebook:
         centroids = b"".join(aligned(layer.centroids.tobytes()) for layer in (self.scan, self.fine))
         sizes = [n for layer in (self.scan, self.fine) for n in (layer.subspaces, len(layer.axes))]
         axes = len(self.encoder.values)
-        header = _HEADER.pack(_MAGIC, _VERSION, self.dim, axes, *sizes, zlib.crc32(centroids))
+        version = _SIGNED if self.fine.signed else _PLAIN
+        header = _HEADER.pack(_MAGIC, version, self.dim, axes, *sizes, zlib.crc32(centroids))
         arrays: list[NDArray] = []
         for matrix in (self.encoder, self.decoder):
             arrays += [matrix.values, matrix.scales]
@@ -198,8 +210,8 @@ class Codebook:
 
 def _parse(centroids: bytes, transforms: bytes) -> Codebook:
     magic, version, dim, axes, *sizes, centroids_crc = _HEADER.unpack_from(transforms)
-    if (magic, version) != (_MAGIC, _VERSION):
-        raise ValueError(f"not a codebook of format version {_VERSION}")
+    if magic != _MAGIC or version not in (_PLAIN, _SIGNED):
+        raise ValueError(f"not a codebook of format version {_PLAIN} or {_SIGNED}")
     sealed = zlib.crc32(memoryview(transforms)[:-4]).to_bytes(4, "little") == transforms[-4:]
     if not sealed or zlib.crc32(centroids) != centroids_crc:
         raise ValueError("wrong checksum")
@@ -213,7 +225,9 @@ def _parse(centroids: bytes, transforms: bytes) -> Codebook:
         if not rising or (bounds[0], bounds[-1]) != (0, slots) or (indices >= axes).any():
             raise ValueError("impossible layout")
         layers.append(Layer(bounds, indices, steps, take_centroids("u1", slots, count)))
-    return Codebook(matrices[0], matrices[1], layers[0], layers[1])
+    return Codebook(
+        matrices[0], matrices[1], layers[0], replace(layers[1], signed=version == _SIGNED)
+    )
 
 
 class Sections:
@@ -255,6 +269,6 @@ def as_vectors(vectors: ArrayLike, dim: int | None = None, name: str = "vectors"
         raise InputError(f"{name} must have the shape [n, {dim or 'dim'}], not {list(array.shape)}")
     # One pass and no temporary: NaN and infinity both survive a sum of squares.
     array = np.ascontiguousarray(array, np.float32)
-    if not np.vdot(array, array) < np.inf:
+    if not np.vdot(array, array) < 1e37:
         raise InputError(f"{name} hold NaN, infinity or numbers too large for float32 to square")
     return array

@@ -52,7 +52,7 @@ class Encoder(ABC):
 
     def encode_images(self, photos: Iterable[Photo]) -> Vectors:
         """Paths or PIL images to unit float32 [n, dim]. An unreadable one raises."""
-        single = isinstance(photos, str | os.PathLike | Image.Image)
+        single = isinstance(photos, str | os.PathLike | bytes | Image.Image)
         parts = [np.empty((0, self.dim), np.float32)]
         for batch in self.encode_batches([photos] if single else photos):  # type: ignore[list-item]
             if batch.skipped:

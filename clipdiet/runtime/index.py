@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 
 from clipdiet.errors import InputError
 from clipdiet.runtime import commit
-from clipdiet.runtime.codebook import Codebook, Codes, as_vectors
+from clipdiet.runtime.codebook import Codebook, Codes
 from clipdiet.runtime.encoder import Encoder, Vectors
-from clipdiet.runtime.journal import JOURNAL_FILE, Journal, read_header
+from clipdiet.runtime.journal import JOURNAL_FILE, Journal
+from clipdiet.runtime.kernel import begins_with
 from clipdiet.runtime.segment import Ids, Segment
 from clipdiet.runtime.snapshot import Snapshot
 from clipdiet.storage import StrPath, is_vacant, locked, replacing_folder
@@ -41,7 +42,7 @@ class Index:
             raise InputError(f"{folder}: {cause if folder.exists() else 'no such index'}")
         self.folder = folder.absolute()
         self.codebook = Codebook.load(folder)
-        self._journal = str(self.folder / JOURNAL_FILE)
+        self._journal = os.fsencode(self.folder / JOURNAL_FILE)
         self._snapshot: Snapshot | None = self._load(None)
 
     @classmethod
@@ -192,18 +193,14 @@ class Index:
         if allowed is not None:
             # The allowed items may all lie in partitions that look poor for the query.
             snapshot, probe = snapshot.only(np.unique(_as_ids(allowed))), probe or 1
-        checked = as_vectors(queries, self.codebook.dim, "queries")
-        return snapshot.plan.search(checked, k, shortlist, probe, threads)
+        return snapshot.plan.search(queries, k, shortlist, probe, threads)
 
     def _current(self) -> Snapshot:
         snapshot = self._snapshot
         if snapshot is None:
             raise InputError(f"{self.folder}: the index is closed")
-        try:
-            current = read_header(self._journal) == snapshot.header
-        except FileNotFoundError:
-            current = False
-        if not current:
+        # The header changes with every commit.
+        if not begins_with(self._journal, snapshot.header):
             self._snapshot = snapshot = self._load(snapshot)
         return snapshot
 

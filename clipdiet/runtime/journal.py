@@ -28,7 +28,6 @@ _HEADER = struct.Struct("<8sIIQQ")
 _HEADER_BYTES = _HEADER.size + 4
 _IDENTITY = struct.Struct(f"<{NAME_BYTES}s{NAME_BYTES}sII")
 _LISTED = struct.Struct("<QQ")
-_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def entry_type(code_bytes: int) -> np.dtype:
@@ -115,12 +114,3 @@ class Journal:
         segments = tuple(Listed(*pair) for pair in _LISTED.iter_unpack(body[_IDENTITY.size : end]))
         names = (name.rstrip(b"\0").decode() for name in (space, tower))
         return cls(generation, next(names), next(names), codebook, segments, body[end:]), header
-
-
-def read_header(path: str) -> bytes:
-    """It changes with every commit, so comparing it tells a reader whether it is up to date."""
-    descriptor = os.open(path, _READING)
-    try:
-        return os.read(descriptor, _HEADER_BYTES)
-    finally:
-        os.close(descriptor)

@@ -2,17 +2,18 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from clipdiet.errors import InputError
 from clipdiet.runtime import reference
-from clipdiet.runtime.codebook import Codebook
+from clipdiet.runtime.codebook import Codebook, as_vectors
 from clipdiet.runtime.encoder import Vectors
 from clipdiet.runtime.segment import Ids
 
@@ -24,7 +25,7 @@ _native: Any = import_module(_NATIVE) if find_spec(_NATIVE) else None
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # The C library's index_read.c has the same defaults.
-_PROBE, _FEWEST_SCANNED = 0.12, 1_200_000
+_SCORED_IN_FULL, _PROBE, _FEWEST_SCANNED = 2048, 0.12, 1_200_000
 
 
 def kernels() -> list[str]:
@@ -42,6 +43,18 @@ def kernel_name() -> str:
     return name
 
 
+def _begins_with(path: bytes, header: bytes) -> bool:
+    """False too if the file cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(len(header)) == header
+    except OSError:
+        return False
+
+
+begins_with: Callable[[bytes, bytes], bool] = getattr(_native, "begins_with", _begins_with)
+
+
 class Plan:
     """What a search of one snapshot needs, worked out once."""
 
@@ -57,24 +70,29 @@ class Plan:
 
     def search(
         self,
-        queries: Vectors,
+        queries: ArrayLike,
         k: int,
         shortlist: int | None,
         probe: float | None,
         threads: int | None,
     ) -> tuple[Vectors, Ids]:
         shortlist, probes = _effort(*self.sizes, k, shortlist, probe)
-        scores, ids = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
         if self.handle:
-            _native.search(
-                self.handle, queries, k, shortlist, probes, threads or CORES, scores, ids
+            settings = k, shortlist, probes, threads or CORES
+            # On a small gallery, checking the queries in NumPy would take a tenth of the time.
+            return _native.search(self.handle, queries, *settings, np.empty) or _native.search(
+                self.handle, self._checked(queries), *settings, np.empty
             )
-            return scores, ids
+        queries = self._checked(queries)
+        scores, ids = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
         scores[:], ids[:] = -np.inf, -1
         for row, query in enumerate(queries):
             best, found = reference.search(self.codebook, self.parts, query, k, shortlist, probes)
             scores[row, : len(best)], ids[row, : len(best)] = best, found
         return scores, ids
+
+    def _checked(self, queries: ArrayLike) -> Vectors:
+        return as_vectors(queries, self.codebook.dim, "queries").astype(np.float32)  # Aligned.
 
 
 @lru_cache(maxsize=64)
@@ -83,7 +101,8 @@ def _effort(
 ) -> tuple[int, int]:
     """The length of the shortlist, and the number of partitions to read."""
     if shortlist is None:
-        shortlist = 80 + 8 * k + min(live // 200, 3800 + live // 4000)
+        usual = 20 + 5 * k + min(live // 200, 3800 + live // 4000)
+        shortlist = live if live <= _SCORED_IN_FULL else usual
     shortlist = max(1, min(max(shortlist, k), live))
     if probe is None:
         probe = max(_PROBE, max(_FEWEST_SCANNED, 4 * shortlist) / max(1, partitioned))

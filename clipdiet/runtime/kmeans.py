@@ -8,14 +8,30 @@ from clipdiet.runtime.encoder import Vectors
 
 def nearest(points: Vectors, centroids: Vectors) -> NDArray[np.intp]:
     """For points [n, d], the number of the nearest of centroids [k, d]."""
+    return _search(points, centroids, 1)[0][:, 0]
+
+
+def nearest_in_parts(
+    points: Vectors, centroids: Vectors, parts: int
+) -> tuple[NDArray[np.intp], Vectors]:
+    """The nearest in each equal part of the centroids, and its x·c - |c|²/2. Both [parts, n]."""
+    chosen, extended, weights = _search(points, centroids, parts)
+    chosen = chosen.T + len(centroids) // parts * np.arange(parts)[:, None]
+    return chosen, np.einsum("nd,pnd->pn", extended, weights.T.copy().take(chosen, axis=0))
+
+
+def _search(
+    points: Vectors, centroids: Vectors, parts: int
+) -> tuple[NDArray[np.intp], Vectors, Vectors]:
     # With a 1 after each point, one product gives x·c - |c|²/2, which is largest at the nearest c.
     weights = np.vstack([centroids.T, -0.5 * np.square(centroids).sum(1)])
     extended = np.hstack([points, np.ones((len(points), 1), np.float32)])
-    step = max(1, 2**17 // len(centroids))  # Each product stays in the cache for its argmax.
-    chosen = np.empty(len(points), np.intp)
+    step = max(1, 2**16 // len(centroids))  # Each product stays in the cache for its argmax.
+    chosen = np.empty((len(points), parts), np.intp)
     for start in range(0, len(points), step):
-        (extended[start : start + step] @ weights).argmax(1, out=chosen[start : start + step])
-    return chosen
+        closeness = extended[start : start + step] @ weights
+        closeness.reshape(len(closeness), parts, -1).argmax(2, out=chosen[start : start + step])
+    return chosen, extended, weights
 
 
 def kmeans(points: Vectors, count: int, iterations: int, seed: int) -> Vectors:

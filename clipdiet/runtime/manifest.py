@@ -13,8 +13,10 @@ from clipdiet.storage import StrPath, read_record
 Format = Literal["onnx", "tflite", "coreml"]
 Size = Annotated[int, Field(gt=0, le=2**20)]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE, TOKENIZER_FILE, TOKEN_TABLE_FILE = "manifest.json", "tokenizer.json", "tokens.i8"
+TOKEN_ROWS_FILE = "token_rows.u16"
+TOKEN_FILES = (TOKENIZER_FILE, TOKEN_TABLE_FILE, TOKEN_ROWS_FILE)
 SUFFIXES: dict[Format, str] = {"onnx": ".onnx", "tflite": ".tflite", "coreml": ".mlpackage"}
 STARTER = Path(__file__).parents[1] / "starter"
 

@@ -9,7 +9,13 @@ from clipdiet.errors import InputError
 from clipdiet.runtime.backends import BACKENDS, Backend, Feed
 from clipdiet.runtime.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
 from clipdiet.runtime.encoder import Encoder, Vectors, as_texts, unit
-from clipdiet.runtime.manifest import SUFFIXES, TOKEN_TABLE_FILE, TOKENIZER_FILE, Bundle
+from clipdiet.runtime.manifest import (
+    SUFFIXES,
+    TOKEN_ROWS_FILE,
+    TOKEN_TABLE_FILE,
+    TOKENIZER_FILE,
+    Bundle,
+)
 from clipdiet.runtime.pixels import Pixels
 from clipdiet.runtime.tokens import CONTEXT_LENGTH, Tokenizer
 from clipdiet.storage import StrPath
@@ -37,6 +43,8 @@ class Model(Encoder):
         self._definition = bundle.read(TOKENIZER_FILE)
         table = np.frombuffer(bundle.read(TOKEN_TABLE_FILE), np.int8)
         self._table = table.reshape(-1, manifest.text.inputs[0].shape[-1])
+        if TOKEN_ROWS_FILE in manifest.files:
+            self._table = self._table[np.frombuffer(bundle.read(TOKEN_ROWS_FILE), np.uint16)]
         names = (CENTROIDS_FILE, TRANSFORMS_FILE) if manifest.codebook else ()
         self._codebook_files = [bundle.read(name) for name in names]
 

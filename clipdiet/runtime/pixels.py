@@ -1,5 +1,6 @@
 """The one way from a file to pixels, for the teacher, training, calibration and the device."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from clipdiet.errors import UnreadablePhoto
 
-Photo = str | os.PathLike[str] | Image.Image
+Photo = str | os.PathLike[str] | bytes | Image.Image
+"""A path, a file's contents, or a picture."""
 Pixels = NDArray[np.uint8]
 
 # Cached teacher outputs are keyed by this name, so it changes whenever `load_pixels` does.
@@ -36,14 +38,15 @@ def load_pixels(photo: Photo, size: int) -> Pixels:
     try:
         if isinstance(photo, Image.Image):
             return _resize(photo, size)
-        with Image.open(photo, formats=_FORMATS) as image:
+        file = io.BytesIO(photo) if isinstance(photo, bytes) else photo
+        with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             # JPEG decodes at 1/2, 1/4 or 1/8 scale. Twice the target leaves the filter its work.
             image.draft(None, (2 * size, 2 * size))
             return _resize(image, size)
     except Exception as error:  # Decoders raise a dozen unrelated types on damaged files.
-        name = "the image" if isinstance(photo, Image.Image) else os.fspath(photo)
+        name = "the image" if isinstance(photo, bytes | Image.Image) else os.fspath(photo)
         raise UnreadablePhoto(name, _reason(error)) from error
 
 

@@ -27,7 +27,7 @@ _LAST_PLACE = 2**48 - 1
 
 @dataclass(frozen=True)
 class Weights:
-    """A code's score is `offset + unit * sum(weight * (centroid - 128))` over both layers."""
+    """A code's score is `offset + unit * sum(sign * weight * (centroid - 128))` over its slots."""
 
     scan: Integers
     fine: Integers
@@ -71,7 +71,9 @@ def search(
             positions = all_positions[start : start + _CHUNK]
             rows = _rows(part, positions)
             codes = np.hstack([part.segment.scan_codes(positions), part.segment.fine[rows]])
-            scores.append(table[np.arange(len(table)), codes].sum(1))
+            shares = table[np.arange(len(table)), codes]
+            shares[:, codebook.scan_bytes :] *= codebook.fine.signs(codes[:, codebook.scan_bytes :])
+            scores.append(shares.sum(1))
             ids.append(part.segment.ids[rows])
     all_scores, all_ids = np.concatenate(scores), np.concatenate(ids)
     best = np.lexsort((all_ids, -all_scores))[:k]

@@ -4,7 +4,8 @@ from torch import nn
 
 from clipdiet.calibration.ranges import calibrate
 from clipdiet.calibration.weights import equalize, round_weights
-from clipdiet.distill.architectures import BACKBONE, image_network
+from clipdiet.distill.architectures import image_network
+from clipdiet.distill.presets import PRESETS
 from clipdiet.distill.student import pixel_input
 from clipdiet.quant.graph import Input
 from clipdiet.quant.lower import lower
@@ -17,7 +18,7 @@ def test_preparing_the_weights_changes_nothing_in_float_and_much_in_int8(sample_
     batches = [
         pixel_input(load_pixels(path, 128)[None]) for path in sorted(sample_photos.iterdir())
     ]
-    network = image_network(BACKBONE, 128, 64)
+    network = image_network(PRESETS["tiny"].backbone, 128, 64)
 
     def run():
         return torch.cat([network(batch) for batch in batches])
@@ -38,7 +39,7 @@ def test_one_outlier_among_millions(method, top):
     identity = nn.Conv2d(3, 3, 1, bias=False)
     nn.init.dirac_(identity.weight)
     network = lower(nn.Sequential(identity, nn.ReLU()), (Input("pixels", (2000, 1000, 3)),))
-    x = torch.rand(1, 3, 2000, 1000)
+    x = torch.rand(1, 2000, 1000, 3)
     x[0, 0, 0, 0] = 100
     calibrate(network, [{"pixels": x}], method)
     affine = network.to_graph().affines["conv0"]

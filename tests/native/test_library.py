@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from clipdiet.errors import InputError
+from clipdiet.quant.towers import Towers
 from clipdiet.runtime import Index, load_pixels
 from clipdiet.runtime.codebook import aligned
 from clipdiet.runtime.manifest import STARTER
@@ -76,7 +77,7 @@ def test_the_golden_vectors(library, starter):
 
 def test_the_text_tower_s_inputs_equal_python_s(library, starter):
     library.call("text", STARTER)
-    table = np.fromfile(STARTER / "tokens.i8", np.int8).reshape(49408, -1)
+    table = Towers.load(STARTER).embeddings
     for text, feed in zip(AWKWARD, text_feeds(AWKWARD, starter.tokenizer, table), strict=True):
         data = text.encode() + b"\0"
         inputs = library.call("inputs", len(data), data=data)
@@ -124,9 +125,19 @@ def test_encoding_equals_python_s(library, starter, sample_photos):
     )
 
 
+def test_a_table_with_a_row_for_each_token_needs_no_map(library, starter, tmp_path):
+    shutil.copy(STARTER / "tokenizer.bin", tmp_path)
+    Towers.load(STARTER).embeddings.tofile(tmp_path / "tokens.i8")
+    replies = []
+    for folder in (STARTER, tmp_path):
+        library.call("text", folder)
+        replies.append(library.call("inputs", 12, data=b"a xylophone\0"))
+    assert replies[0] == replies[1]
+
+
 def test_damaged_text_files_are_refused(library, tmp_path):
-    for name in ("tokenizer.bin", "tokens.i8"):
-        for intact in ("tokenizer.bin", "tokens.i8"):
+    for name in (names := ("tokenizer.bin", "tokens.i8", "token_rows.u16")):
+        for intact in names:
             shutil.copy(STARTER / intact, tmp_path)
         (tmp_path / name).write_bytes((STARTER / name).read_bytes()[:-1])
         with pytest.raises(InputError, match="damaged"):
@@ -147,7 +158,8 @@ def test_fuzzed_files_break_no_loader(codebook, tmp_path, small_limits, pytestco
     header = struct.pack("<8s5I", b"CDTOKENS", 1, 517, 3, 5, 1)
     body = b"".join(map(aligned, [header, *(array.tobytes() for array in arrays)]))
     (seed / "tokenizer.bin").write_bytes(body + struct.pack("<I", zlib.crc32(body)))
-    (seed / "tokens.i8").write_bytes(bytes(517 * 4))
+    (seed / "tokens.i8").write_bytes(bytes(100 * 4))
+    (seed / "token_rows.u16").write_bytes((np.arange(517, dtype="<u2") % 100).tobytes())
     work.mkdir()
     command = [*program("c-sanitized", "fuzz.c"), seed, work, pytestconfig.getoption("fuzz_rounds")]
     opened, refused = map(

@@ -1,3 +1,4 @@
+import base64
 import os
 import shutil
 from contextlib import contextmanager
@@ -11,8 +12,8 @@ from PIL import Image
 from clipdiet import progress
 from clipdiet.data.metrics import recall_both_ways
 from clipdiet.distill import stages
+from clipdiet.distill.balance import head_of
 from clipdiet.distill.recipe import Stage
-from clipdiet.distill.student import Student
 from clipdiet.distill.trainer import Distiller
 from clipdiet.errors import InputError
 from clipdiet.pipeline import distill as distilling
@@ -29,14 +30,14 @@ from clipdiet.runtime import Model
 @pytest.fixture(scope="module")
 def built(patterns, quick, tmp_path_factory):
     """A build from the backbone, and the activation scales just before its INT8 stage."""
-    calibrated, real = [], stages._Stages.int8
+    calibrated, real = [], stages.Stages.int8
 
     def int8(self):
         calibrated.append(self.student.to_towers())
         return real(self)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stages._Stages, "int8", int8)
+        patch.setattr(stages.Stages, "int8", int8)
         result = build(
             patterns, tmp_path_factory.mktemp("built") / "bundle", start=None, recipe=quick
         )
@@ -49,9 +50,8 @@ def test_a_build_from_the_backbone(built):
     assert [Path(file.path).name for file in result.skipped] == ["broken.jpg"]
     assert sum(vars(result.photos).values()) == 120
     losses = Run.open(result.run).result().validation_losses
-    assert (
-        list(losses) == ["text", "head", "tune", "int8"] and min(losses["text"]) < losses["text"][0]
-    )
+    assert list(losses) == ["head", "image", "text", "tune", "retext", "int8"]
+    assert min(losses["text"]) < losses["text"][0]
     shipped = Towers.load(Path(result.bundle))
     assert shipped.image.affines != calibrated.image.affines, "the scales are learned"
     assert not (Path(result.run) / "work").exists()
@@ -68,6 +68,22 @@ def test_the_figures_are_those_of_the_shipped_files_on_held_out_photos(built):
     ]
     assert (stated.text_to_image, stated.image_to_text) == measured
     assert stated.photos == result.photos.held_out == len(probe.pixels)
+
+
+def test_the_diagnostics_are_in_the_run_and_in_the_report(built):
+    result, _ = built
+    run = Run.open(result.run)
+    seen, teacher = run.result().diagnostics, run.probe().teacher
+    cosines = (teacher.queries * teacher.photos[run.probe().owners]).sum(1)
+    assert seen.teacher.matched_mean == pytest.approx(cosines.mean(), abs=1e-4)
+    assert sum(seen.student.matched) == pytest.approx(1, abs=0.01)
+    assert set(seen.int8_error) == {"image", "text"} and len(seen.curves["tune"].training) == 2
+    chart, page = (
+        (run.folder / "result/diagnostics.svg").read_bytes(),
+        Path(result.report).read_text(),
+    )
+    assert base64.b64encode(chart).decode() in page
+    assert "secret pattern &lt;b&gt;" in page and "<b>number" not in page
 
 
 def test_the_bundle_holds_nothing_of_the_user_s(built):
@@ -167,12 +183,12 @@ def test_enough_photos_get_new_ranges(built, bare, quick, tmp_path, monkeypatch)
 
 
 def test_a_worse_model_is_never_handed_back(built, bare, quick, tmp_path, monkeypatch):
-    def ruin(student: Student, *arguments):
+    def ruin(self):
         with torch.no_grad():
-            student.image.conv(student.image.topology.output.name).direction.neg_()
+            self.student.image.conv(head_of(self.student.image.topology).name).direction.neg_()
         return {}
 
-    monkeypatch.setattr(distilling, "train", ruin)
+    monkeypatch.setattr(stages.Stages, "train", ruin)
     result = build(bare, tmp_path / "b", start=built[0].bundle, recipe=quick, formats="onnx")
     assert result.kept_start and "kept unchanged" in result.notes[-1]
     assert Model.load(result.bundle).image_tower == Model.load(built[0].bundle).image_tower
@@ -187,6 +203,7 @@ def test_a_stage_that_gets_worse_stops_early_and_is_undone(
     result = distill(bare, tmp_path / "run", start=built[0].bundle, recipe=recipe)
     (losses,) = result.validation_losses.values()
     assert len(losses) < 9 and min(losses) == losses[0]
+    assert "head stage never improved" in " ".join(result.diagnostics.advice)
     trained, _, start = result.figures
     assert trained.overlap == pytest.approx(start.overlap, abs=0.02)
 
@@ -216,4 +233,7 @@ def test_bad_input_leaves_nothing_behind(patterns, quick, tmp_path):
         build(patterns, tmp_path / "out", recipe=quick)
     with pytest.raises(InputError, match="inside the bundle"):
         build(patterns, tmp_path / "out", run=tmp_path / "out/run")
+    (same / "out.html").write_text("mine")
+    with pytest.raises(InputError, match="the report goes here"):
+        build(patterns, same / "out", start=None, recipe=quick)
     assert os.listdir(tmp_path) == ["same"]

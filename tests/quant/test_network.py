@@ -7,22 +7,29 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 
 from clipdiet.calibration.ranges import calibrate
-from clipdiet.distill.architectures import BACKBONE, ImageTower, image_network
+from clipdiet.calibration.weights import equalize
+from clipdiet.distill.architectures import ImageTower, image_network
+from clipdiet.distill.balance import head_of
+from clipdiet.distill.presets import PRESETS
 from clipdiet.distill.student import Student, pixel_input
 from clipdiet.errors import InputError
 from clipdiet.export.formats import ALL_FORMATS, embedder, file_format
 from clipdiet.export.readback import differences
 from clipdiet.quant.fake import fake_quantize, tie_free
-from clipdiet.quant.graph import Input
-from clipdiet.quant.lower import Unsupported, lower
+from clipdiet.quant.graph import Graph, Input
+from clipdiet.quant.lower import lower
+from clipdiet.quant.network import Network
 from clipdiet.quant.simulate import simulate
 from clipdiet.quant.towers import Towers
+from clipdiet.quant.views import Unsupported, find_move
 from clipdiet.runtime import load_pixels
 from clipdiet.runtime.encoder import unit
 from clipdiet.runtime.manifest import STARTER, SUFFIXES
 
+BACKBONE = PRESETS["tiny"].backbone
 PORT = (Input("pixels", (64, 64, 3)),)
 
 
@@ -31,33 +38,126 @@ def pixels(sample_photos):
     return np.stack([load_pixels(path, 64) for path in sorted(sample_photos.iterdir())])
 
 
-@pytest.mark.parametrize("backbone", ["mobilenetv2_050", "tf_efficientnet_lite0"])
-def test_a_backbone_lowers_and_every_format_computes_the_simulation(backbone, pixels, tmp_path):
+def in_every_format(graph, feeds, folder):
+    """The simulation's unit vectors, and each format's. Every file has to read back as `graph`."""
+    steps = np.concatenate([simulate(graph, feed) for feed in feeds]).astype(np.float32)
+    found = {}
+    for kind in ALL_FORMATS:
+        path = folder / f"image{SUFFIXES[kind]}"
+        file_format(kind).write(graph, path)
+        assert list(differences(file_format(kind).read(path), graph)) == []
+        found[kind] = embedder(kind, path, graph)(feeds)
+    return unit(steps - graph.affines[graph.topology.output.name].zero_point), found
+
+
+@pytest.mark.parametrize(
+    ("backbone", "options"),
+    [
+        ("mobilenetv2_050", {}),
+        ("mobilenetv3_small_050", {}),
+        ("mobilenetv4_conv_small_050", {}),
+        ("tf_efficientnet_lite0", {}),
+        ("mobilevit_xxs", {}),
+        ("vit_tiny_patch16_224", {"img_size": 64, "depth": 3}),
+        ("vit_small_patch14_dinov2", {"img_size": 64, "depth": 2, "init_values": 0.5}),
+    ],
+)
+@torch.no_grad()
+def test_a_backbone_lowers_and_every_format_computes_the_simulation(
+    backbone, options, pixels, tmp_path
+):
     torch.manual_seed(0)
-    module, batch = ImageTower(timm.create_model(backbone, num_classes=0), 32), pixel_input(pixels)
+    module = ImageTower(timm.create_model(backbone, num_classes=0, **options), 32)
+    batch = pixel_input(pixels)
     for layer in module.modules():
         layer.momentum = 1
-    with torch.no_grad():
-        module(batch["pixels"])  # Batch norm takes its statistics.
-        network = lower(module, PORT)
-        torch.testing.assert_close(
-            network(batch), module(batch["pixels"]).flatten(1), atol=5e-3, rtol=0
-        )
+    module(batch["pixels"].permute(0, 3, 1, 2))  # Batch norm takes its statistics.
+    network, exact = lower(module, PORT), module(batch["pixels"].permute(0, 3, 1, 2))
+    torch.testing.assert_close(network(batch), exact, atol=5e-3, rtol=0)
+    equalize(network, [batch])
+    torch.testing.assert_close(network(batch), exact, atol=5e-3, rtol=0)
     calibrate(network, [batch])
-    graph, feeds = network.to_graph(), [{"pixels": photo[None]} for photo in pixels[:4]]
-    steps = np.concatenate([simulate(graph, feed) for feed in feeds]).astype(np.float32)
-    expected = unit(steps - graph.affines[graph.topology.output.name].zero_point)
+    graph = network.to_graph()
     assert all(
         graph.affines[n.name].scale * 255 <= 6
         for n in graph.topology.nodes
         if n.activation == "relu6"
     )
-    for kind in ALL_FORMATS:
-        path = tmp_path / f"image{SUFFIXES[kind]}"
-        file_format(kind).write(graph, path)
-        assert list(differences(file_format(kind).read(path), graph)) == []
-        if kind != "coreml":  # Random weights blow float16's few other roundings up without limit.
-            np.testing.assert_allclose(embedder(kind, path, graph)(feeds), expected, atol=1e-6)
+    assert (
+        Network.from_graph(Graph.from_arrays(graph.to_arrays())).to_graph().affines == graph.affines
+    )
+    expected, found = in_every_format(graph, [{"pixels": p[None]} for p in pixels[:4]], tmp_path)
+    for kind in ("onnx", "tflite"):  # Random weights blow up float16's other roundings.
+        if graph.topology.exact:
+            np.testing.assert_allclose(found[kind], expected, atol=1e-6)
+        assert (found[kind] * expected).sum(1).min() > 0.98
+
+
+class Around(nn.Module):
+    """One operator between two layers, so that no error has room to grow."""
+
+    def __init__(self, operator):
+        super().__init__()
+        self.before, self.operator = nn.Conv2d(3, 12, 16, stride=16), operator
+        self.gain, self.after = nn.Parameter(torch.rand(12) + 0.5), nn.Linear(16 * 12, 64)
+
+    def forward(self, x):
+        tokens = self.before(x).flatten(2).mT
+        return self.after(self.operator(tokens, self.gain).flatten(1))
+
+
+def heads(x):
+    return x.unflatten(2, (3, 4)).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x, gain: F.gelu(x),
+        lambda x, gain: F.silu(x),
+        lambda x, gain: F.hardswish(x),
+        lambda x, gain: x * F.hardsigmoid(x.mean(1, keepdim=True)),
+        lambda x, gain: F.layer_norm(x, (12,), gain, gain - 1),
+        lambda x, gain: x * gain + gain,
+        lambda x, gain: ((x * 0.3) @ x.mT).softmax(-1) @ x,
+        lambda x, gain: F.scaled_dot_product_attention(*[heads(x)] * 3),
+        lambda x, gain: torch.cat([x[:, 5:], x[:, :5]], 1),
+        lambda x, gain: torch.cat(x.chunk(3, 2)[::-1], 2),
+    ],
+)
+@torch.no_grad()
+def test_each_operator_is_torch_s_in_every_format(operator, pixels, tmp_path):
+    torch.manual_seed(0)
+    module, batch = Around(operator), pixel_input(pixels)
+    network, exact = lower(module, PORT), module(batch["pixels"].permute(0, 3, 1, 2))
+    torch.testing.assert_close(network(batch), exact, atol=1e-4, rtol=0)
+    calibrate(network, [batch], "minmax")
+    feeds = [{"pixels": photo[None]} for photo in pixels[:4]]
+    expected, found = in_every_format(network.to_graph(), feeds, tmp_path)
+    assert (expected * unit(exact[:4].numpy())).sum(1).min() > 0.99
+    assert min((vectors * expected).sum(1).min() for vectors in found.values()) > 0.999
+
+
+@given(st.permutations(range(4)), st.integers(0, 3), st.integers(0, 1), st.integers(1, 2))
+def test_any_slice_of_any_transpose_is_one_move(order, axis, start, length):
+    source = torch.arange(3 * 4 * 5 * 6).view(3, 4, 5, 6)
+    wanted = source.permute(order).narrow(axis, start, length)
+    move = find_move(wanted, source.numel())
+    assert torch.equal(
+        source.view(move.dims)[move.window].permute(move.order).flatten(), wanted.flatten()
+    )
+
+
+def test_drop_path_drops_whole_branches_and_only_in_training(pixels):
+    network, batch = image_network("mobilenetv2_050", 64, 8, pretrained=False), pixel_input(pixels)
+    last = [node for node in network.topology.nodes if node.op == "add"][-2]
+    network.drop_path = 0.5
+    torch.manual_seed(0)
+    for training in (False, True):
+        values = network.train(training).compute(batch, [last.name, *last.inputs])
+        total, trunk, branch = (x.flatten(1) for x in values.values())
+        factors = ((total - trunk).norm(dim=1) / branch.norm(dim=1)).round(decimals=2)
+        assert (factors.min(), len(factors.unique())) == ((0, 2) if training else (1, 1))
 
 
 def test_the_pretrained_backbone_sees_what_timm_would_show_it(sample_photos):
@@ -66,7 +166,7 @@ def test_the_pretrained_backbone_sees_what_timm_would_show_it(sample_photos):
         timm.create_model(BACKBONE, pretrained=True).eval(),
     )
     network = image_network(BACKBONE, 224, 8)
-    (pooled,), config = network.topology.output.inputs, model.pretrained_cfg
+    (pooled,), config = head_of(network.topology).inputs, model.pretrained_cfg
     normalised = (torch.tensor(photo) / 255 - torch.tensor(config["mean"])) / torch.tensor(
         config["std"]
     )
@@ -79,14 +179,14 @@ def test_the_pretrained_backbone_sees_what_timm_would_show_it(sample_photos):
 @pytest.mark.parametrize(
     ("backbone", "cause"),
     [
-        ("mobilenetv3_small_050", "hardswish"),
-        ("test_vit", "not a CNN"),
+        ("resnet10t", "max_pool2d"),
+        ("mobilevit_xxs", "upsample_bilinear2d. Try image_size = 256"),
         ("no_such_net", "timm cannot"),
     ],
 )
 def test_an_unsupported_backbone_is_refused_by_name(backbone, cause):
     with pytest.raises(InputError, match=f"{backbone}.*{cause}"):
-        image_network(backbone, 64, 8, pretrained=False)
+        image_network(backbone, 96, 8, pretrained=False)
 
 
 class ReadsBeforeTheReLU(nn.Conv2d):
@@ -103,7 +203,8 @@ class ReadsBeforeTheReLU(nn.Conv2d):
         nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"),
         nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.BatchNorm2d(3)),
         nn.Sequential(nn.Conv2d(3, 3, 1), nn.AdaptiveAvgPool2d(2)),
-        nn.Linear(64, 8),
+        nn.Sequential(nn.Linear(64, 64), nn.BatchNorm2d(3)),
+        nn.LayerNorm((64, 64)),
         ReadsBeforeTheReLU(3, 3, 1),
     ],
 )
@@ -127,12 +228,10 @@ def test_training_sees_what_ships(starter, sample_photos):
     )
     photos = np.stack([load_pixels(path, 224) for path in sorted(sample_photos.iterdir())[:6]])
     with torch.no_grad():
-        images, sentences = (
-            student.image(pixel_input(photos)),
-            student.text(*starter.tokenizer(texts)),
-        )
+        images = student.image(pixel_input(photos))
+    sentences = student.encode_tokens(*starter.tokenizer(texts))
     assert (unit(images.numpy()) * starter.encode_pixels(photos)).sum(1).min() > 0.99
-    assert (unit(sentences.numpy()) * starter.encode_texts(texts)).sum(1).min() > 0.999
+    assert (sentences * starter.encode_texts(texts)).sum(1).min() > 0.999
 
 
 def test_fake_quantization_equals_torch_s_learnable_one():

@@ -106,8 +106,9 @@ def test_a_search_lets_other_threads_run(large, monkeypatch):
 
     def watched(*arguments):
         before = len(ticks)
-        real(*arguments)
+        found = real(*arguments)
         during.append(len(ticks) - before)
+        return found
 
     monkeypatch.setattr(kernel._native, "search", watched)
     threading.Thread(target=tick).start()

@@ -1,0 +1,92 @@
+"""What a teacher's inner layers hold and where they attend, and the same from a student."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from open_clip.transformer import VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from clipdiet.errors import InputError
+from clipdiet.quant.graph import Topology
+
+# A hint is kept on a small grid, and as a random projection of the teacher's width: 38 KB a photo.
+GRID, WIDTH = 7, 128
+
+
+class Hints:
+    """A photo's hints are [layers, GRID², WIDTH + 1]. The last column is the attention received."""
+
+    def __init__(self, model: Any, layers: Sequence[int]) -> None:
+        if not isinstance(model.visual, VisionTransformer):
+            raise InputError(
+                "losses.features and losses.attention need one of open_clip's own ViTs"
+            )
+        blocks = model.visual.transformer.resblocks
+        if max(layers) > len(blocks):
+            raise InputError(f"hint_layers: the teacher has only {len(blocks)} layers")
+        self.blocks, self.name = [blocks[layer - 1] for layer in layers], f"hints{[*layers]}"
+        self.shape = (len(layers), GRID**2, WIDTH + 1)
+        width, generator = model.visual.transformer.width, torch.Generator().manual_seed(0)
+        self.projection = torch.randn(width, WIDTH, generator=generator) / width**0.5
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """While the teacher runs, each layer's hints [batch, GRID², WIDTH + 1] join the list."""
+        recorded: list[Tensor] = []
+
+        def record(block: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            attention = block.attn
+            qkv = F.linear(block.ln_1(inputs[0]), attention.in_proj_weight, attention.in_proj_bias)
+            q, k, _ = qkv.unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+            received = (q @ k.mT * q.shape[-1] ** -0.5).softmax(3).mean((1, 2))[:, None, :, None]
+            features = F.layer_norm(output, output.shape[2:]) @ self.projection.to(output)
+            recorded.append(torch.cat([on_grid(features[:, None]), on_grid(received)], 2))
+
+        with ExitStack() as hooks:
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_hook(record))
+            yield recorded
+
+
+def on_grid(x: Tensor) -> Tensor:
+    """A map [batch, height, width, channels], or one row of tokens, as [batch, GRID², channels]."""
+    if x.shape[1] == 1:
+        side = math.isqrt(x.shape[2])
+        x = x[:, 0, -(side**2) :].unflatten(1, (side, side))
+    return F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2).float(), GRID).flatten(2).mT
+
+
+class Adapters(nn.Module):
+    """Read a student at evenly spread depths, one for each layer of hints, as the teacher is."""
+
+    def __init__(self, topology: Topology, count: int) -> None:
+        super().__init__()
+        height, attention, places = topology.shapes["pixels"][0], None, {}
+        for node in topology.nodes:
+            attention = node.name if node.op == "softmax" else attention
+            tokens = node.shape[0] == 1 and node.shape[1] > 1
+            if node.op in ("add", "conv") and (tokens or node.shape[0] == node.shape[1] < height):
+                places[node] = attention if tokens else None
+        chosen = [n for n in places if n.op == "add"] or [n for n in places if n.shape[1] > 1]
+        taps = [chosen[len(chosen) * (i + 1) // (count + 1)] for i in range(count)]
+        self.taps = [(node.name, places[node]) for node in taps]
+        """A value and, in a transformer, the attention weights before it."""
+        self.linears = nn.ModuleList(nn.Linear(node.shape[2], WIDTH) for node in taps)
+
+    def forward(self, values: Mapping[str, Tensor]) -> dict[int, Tensor]:
+        """Hints by layer, for the taps in `values`. A CNN attends where it is most active."""
+        hints = {}
+        for layer, (name, attention) in enumerate(self.taps):
+            if (x := values.get(name)) is not None:
+                weights = values.get(attention or "")
+                if weights is None:
+                    received = x.square().mean(3, keepdim=True)
+                else:
+                    received = weights.mean((1, 2))[:, None, :, None]
+                features = self.linears[layer](on_grid(F.layer_norm(x, x.shape[3:])))
+                hints[layer] = torch.cat([features.float(), on_grid(received)], 2)
+        return hints

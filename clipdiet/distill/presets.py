@@ -1,0 +1,23 @@
+"""The shapes of the students."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+PresetName = Literal["tiny", "small"]
+
+
+@dataclass(frozen=True)
+class Preset:
+    backbone: str
+    image_size: int
+    token_rows: int
+    """The token table's. Rarer tokens share the row of one that means nearly the same."""
+    token_width: int
+    text_width: int
+    pooled_width: int
+
+
+PRESETS: dict[PresetName, Preset] = {
+    "tiny": Preset("mobilenetv4_conv_small.e2400_r224_in1k", 224, 23_000, 96, 144, 896),
+    "small": Preset("vit_small_patch14_dinov2.lvd142m", 126, 28_000, 160, 192, 1024),
+}
