@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,9 +15,13 @@ from coremltools.proto import Model_pb2
 
 from clipdiet.errors import CheckFailed, InputError
 from clipdiet.export import onnx_file, tflite_file
+from clipdiet.export.bundle import Contents, write_bundle
 from clipdiet.export.verify import verify
 from clipdiet.pipeline.export import export
+from clipdiet.pipeline.index import index
+from clipdiet.pipeline.search import search
 from clipdiet.runtime import Model
+from clipdiet.storage import write_record
 from tests.sentences import AWKWARD
 from tests.vectors import draw
 
@@ -151,6 +156,22 @@ def test_export_replaces_a_bundle_but_nothing_of_the_user_s(bundle):
     assert Model.load(bundle).backend == "tflite" and not (bundle / "image.onnx").exists()
     shutil.rmtree(bundle / "golden")
     assert "golden/picture.png is missing" in verify(bundle).summary
+
+
+def test_a_bundle_of_version_1_opens_whole(starter, photos, tmp_path):
+    """It has a row of the token table for each token, and a codebook without a trellis."""
+    contents, codebook = Contents.read(starter.bundle), starter.codebook
+    towers = replace(contents.towers, token_table=contents.towers.embeddings, token_rows=None)
+    plain = replace(codebook, fine=replace(codebook.fine, signed=False))
+    old = write_bundle(tmp_path / "old", replace(contents, towers=towers, codebook=plain), ["onnx"])
+    write_record(old.folder / "manifest.json", replace(old.manifest, format_version=1))
+    assert "token_rows.u16" not in old.manifest.files and old.manifest.text == starter.manifest.text
+    fields = json.loads(towers.text.to_arrays()["description"].tobytes())[0]["nodes"][0]
+    assert " ".join(fields) == "activation depthwise inputs kernel name op padding shape stride"
+    assert export(old.folder, tmp_path / "new", "onnx").verification.ok
+    assert (Model.load(old.folder).encode_texts(AWKWARD) == starter.encode_texts(AWKWARD)).all()
+    index(photos, tmp_path / "index", old.folder)
+    assert search(tmp_path / "index", "a cat").hits[0].path.endswith("chelsea.png")
 
 
 def test_the_look_up_graph_scores_as_the_codebook_does(exported):

@@ -57,6 +57,20 @@ def test_results_equal_the_reference(gallery, name, monkeypatch):
             np.testing.assert_array_equal(actual[0], scores)
 
 
+def test_queries_in_any_layout_give_the_same_results(gallery):
+    path, queries, expected = gallery
+    exact = queries.astype(np.float32)
+    unaligned = np.frombuffer(b"x" + exact.tobytes(), np.float32, offset=1).reshape(exact.shape)
+    with Index.open(path) as index:
+        for given in (exact, unaligned, exact.astype(">f4"), np.asfortranarray(exact), exact.tolist()):
+            np.testing.assert_array_equal(index.search(given), expected[0])
+        np.testing.assert_array_equal(index.search(exact[3])[1][0], expected[0][1][3])
+        assert index.search(exact[:0])[1].shape == (0, 10)
+        for bad in (exact * np.float32("nan"), exact[:, 1:].copy(), exact[None], exact * 1e30):
+            with pytest.raises(InputError, match="queries"):
+                index.search(bad)
+
+
 def test_the_c_kernel_was_built():
     assert "portable" in kernel.kernels()
 

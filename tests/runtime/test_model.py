@@ -107,7 +107,7 @@ def test_a_damaged_file_is_named(bundle, name):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "Upgrade clipdiet"),
+        ({"format_version": 3}, "Upgrade clipdiet"),
         ({"format": "web-app"}, "not a clipdiet bundle"),
         ({"dim": "many"}, "dim"),
         ({"dim": 256}, "shapes"),
