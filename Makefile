@@ -27,5 +27,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.test: $(SETUP) | $(BIN)/pip
-	$(BIN)/pip install -e ".[build,tflite,dev]"
+	$(BIN)/pip install -e ".[build,tflite,npu,dev]"
 	touch $@ .venv/.demo

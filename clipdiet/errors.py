@@ -25,5 +25,9 @@ class MissingExtra(InputError):
     """The work needs packages that only an optional extra installs."""
 
 
+class CpuFallback(UserWarning):
+    """An accelerator was asked for, and some or all of the work runs on the CPU."""
+
+
 class CheckFailed(ClipdietError):
-    """An exported file does not do what the integer graph does. Commands exit with status 1."""
+    """A file is wrong, inaccurate or unfit for its device. Commands exit with status 1."""

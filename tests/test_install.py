@@ -74,5 +74,19 @@ def test_index_and_search_work_straight_away(source, scripts, sample_photos, tmp
         ]:
             refused = call(scripts / "clipdiet", *command.split(), **outside)
             assert refused.returncode == 2 and f".[{extra}]" in refused.stderr
+        for command in ("devices", "bench --runs 2"):
+            succeed(scripts / "clipdiet", *command.split(), **outside)
         train = "import numpy as n, clipdiet.quant as q; q.train_codebook(n.random.rand(300, 48))"
         succeed(scripts / "python", "-c", train, **outside)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="tflite-runtime ended with Python 3.11")
+def test_the_golden_vectors_pass_on_tflite_runtime_with_numpy_1(source, tmp_path):
+    succeed(sys.executable, "-m", "venv", tmp_path)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    outside, old = dict(cwd=tmp_path, env=environment), ["tflite-runtime==2.14.*", "numpy==1.26.*"]
+    succeed(tmp_path / "bin/pip", "install", "--no-compile", source, *old, **outside)
+    command = [tmp_path / "bin/clipdiet", "bench", "--runs", "2", "--json"]
+    results = json.loads(succeed(*command, **outside))["results"]
+    cosines = {r["backend"]: r["measured"]["golden"]["lowest_cosine"] for r in results}
+    assert set(cosines) == {"onnx", "tflite"} and min(cosines.values()) >= 0.999

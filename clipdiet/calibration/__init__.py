@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-Method = Literal["mse", "percentile", "minmax"]
+Method = Literal["mse", "percentile", "entropy", "minmax"]

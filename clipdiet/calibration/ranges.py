@@ -1,10 +1,11 @@
 """Choose each activation's 8-bit range from what it does on sample inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import stats
 from torch import Tensor
 
 from clipdiet.calibration import Method
@@ -23,7 +24,17 @@ def calibrate(
     network: Network, batches: Sequence[Mapping[str, Tensor]], method: Method = "mse"
 ) -> None:
     """Set every activation's scale and zero point, and switch `network` to INT8."""
-    ranges = {name: _METHODS[method](*seen) for name, seen in _observe(network, batches).items()}
+    apply(network, observe(network, batches), method)
+
+
+def apply(
+    network: Network, observed: Mapping[str, Histogram], method: Method, wide: Container[str] = ()
+) -> None:
+    """The groups in `wide` get 16 bits, with room for twice their largest value."""
+    ranges = {
+        name: (_min_max if network.groups[name] in wide else _METHODS[method])(*seen)
+        for name, seen in observed.items()
+    }
     shared: dict[str, Range] = {}
     for name, (low, high) in ranges.items():
         lowest, highest = shared.get(network.groups[name], (low, high))
@@ -34,11 +45,14 @@ def calibrate(
         ranges["tokens"] = -largest, largest
     for name, (low, high) in ranges.items():
         scale = max(high - low, 1e-6) / 255
-        network.set_affine(name, Affine(scale, 128 if name == "tokens" else round(-low / scale)))
+        affine = Affine(scale, 128 if name == "tokens" else round(-low / scale))
+        if network.groups[name] in wide:
+            affine = Affine.wide(max(-low, high, 1e-6) / 2**14)
+        network.set_affine(name, affine)
     network.int8 = True
 
 
-def _observe(network: Network, batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Histogram]:
+def observe(network: Network, batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Histogram]:
     names = [name for name, group in network.groups.items() if group not in network.fixed]
     limits = dict.fromkeys(names, (0.0, 1e-6))
     counts = {name: torch.zeros(_BINS, dtype=torch.float64) for name in names}
@@ -75,8 +89,26 @@ def _least_squares(counts: NDArray[np.float64], edges: NDArray[np.float64]) -> R
     return float(lows[low, 0]), float(highs[high, 0])
 
 
+def _entropy(counts: NDArray[np.float64], edges: NDArray[np.float64]) -> Range:
+    """The range whose 256 steps keep the histogram's shape best, by KL divergence."""
+    centres, counts = (edges[:-1] + edges[1:]) / 2, counts.copy()
+    counts[np.abs(centres).argmin()] = 0  # Zero is always exact.
+
+    def divergence(share: float) -> float:
+        inside = np.flatnonzero((centres >= share * edges[0]) & (centres <= share * edges[-1]))
+        kept = counts[inside]
+        actual = np.bincount(np.clip(np.arange(_BINS) - inside[0], 0, len(inside) - 1), counts)
+        steps, seen = np.arange(len(inside)) * 256 // len(inside), actual > 0
+        stored = (np.bincount(steps, kept) / np.bincount(steps, seen).clip(1))[steps][seen] + 1e-9
+        return float(stats.entropy(actual[seen], stored))
+
+    share = min(np.linspace(1, 0.15, 35), key=divergence) if counts.any() else 1
+    return float(share * edges[0]), float(share * edges[-1])
+
+
 _METHODS: dict[Method, Callable[[NDArray[np.float64], NDArray[np.float64]], Range]] = {
     "minmax": _min_max,
     "percentile": _percentile,
+    "entropy": _entropy,
     "mse": _least_squares,
 }

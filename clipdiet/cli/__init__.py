@@ -3,12 +3,16 @@
 import typer
 
 from clipdiet.cli import (
+    bench,
     build,
     calibrate,
     demo,
+    devices,
     distill,
+    drift,
     embed,
     evaluate,
+    explore,
     export,
     index,
     search,
@@ -21,7 +25,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (build, distill, calibrate, export, verify, evaluate, embed, index, search, demo):
+_MAKING = (build, distill, calibrate, export, verify, explore, drift, devices)
+for module in (*_MAKING, evaluate, embed, index, search, bench, demo):
     name = module.__name__.rpartition(".")[2]
     app.command("eval" if module is evaluate else name)(module.command)
 

@@ -13,7 +13,9 @@ def command(
     general: options.General = None,
     start: options.Start = "starter",
     texts: options.Texts = None,
-    formats: options.Formats = "onnx,tflite,coreml",
+    formats: options.Formats = None,
+    device: options.Device = None,
+    floor: options.Floor = 0.98,
     preset: options.Preset = None,
     recipe: options.RecipeFile = None,
     teacher: options.Teacher = None,
@@ -37,6 +39,8 @@ def command(
             texts=texts,
             recipe=settings,
             formats=formats,
+            device=device,
+            floor=floor,
             run=run,
         )
     if json:

@@ -1,5 +1,7 @@
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -7,25 +9,55 @@ from clipdiet.calibration import Method
 from clipdiet.cli import options, tables
 from clipdiet.cli.console import print_json, running, say
 
+if TYPE_CHECKING:
+    from clipdiet.pipeline.run import Calibration
+
+_LISTED = 8
+
 
 def command(
     run: Annotated[Path, Argument(help="A finished run.")],
-    data: options.Data,
-    method: Annotated[Method, Option(help="How a range is chosen.")] = "mse",
+    data: Annotated[
+        list[Path] | None, Argument(help="Folders of photos. None lists the run's calibrations.")
+    ] = None,
+    method: Annotated[Literal[Method, "all"], Option(help="How a range is chosen.")] = "mse",
+    texts: options.Texts = None,
+    wide: Annotated[int, Option(min=0, help="Give up to so many layers a tower 16 bits.")] = 0,
+    device: options.Device = None,
     json: options.Json = False,
 ) -> None:
-    """Try activation ranges from these photos on a run's image tower, and keep the better ones."""
+    """Try activation ranges from these photos and sentences on a run, and keep the better ones."""
     with running(json):
-        from clipdiet.pipeline.calibrate import calibrate
+        from clipdiet.pipeline.calibrate import calibrate, calibrations
 
-        report = calibrate(run, data, method)
+        if not data:
+            saved = calibrations(run)
+            return print_json({"calibrations": [*map(asdict, saved)]}) if json else _compare(saved)
+        report = calibrate(run, data, method, texts=texts, wide=wide, device=device)
     if json:
         return print_json(report)
     tables.skipped(report.skipped)
-    say(f"INT8 against float, as 1 - cosine on {report.compared_on} other photos:")
-    new = f"{report.method} on {report.photos} photos"
-    tables.table([["the run's", f"{report.error_before:.5f}"], [new, f"{report.error_after:.5f}"]])
+    for tower, layers in report.sensitivity.items():
+        say(f"The {tower} tower's layers that lose most to 8 bits, each alone:")
+        tables.table([[layer.name, f"{layer.value:.5f}"] for layer in layers[:_LISTED]])
+    _compare(report.tried)
     if report.adopted:
         say("The run now has the new ranges. Export it again to ship them.")
     else:
         say("The run keeps its ranges: the new ones add error, or cost held-out quality.")
+
+
+def _compare(reports: Sequence["Calibration"]) -> None:
+    def change(before: float | None, after: float | None, digits: int) -> str:
+        return "" if before is None else f"{before:.{digits}f} to {after:.{digits}f}"
+
+    say("Errors are 1 - cosine with the float tower. Quality is the held-out R@5, or else overlap.")
+    rows = [["Method", "Photos", "Image error", "Text error", "Quality", "16 bits", ""]]
+    for r in reports:
+        changes = [
+            change(r.error_before, r.error_after, 5),
+            change(r.text_error_before, r.text_error_after, 5),
+            change(r.quality_before, r.quality_after, 3),
+        ]
+        rows.append([r.method, str(r.photos), *changes, ", ".join(r.wide), "adopted" * r.adopted])
+    tables.table(rows)

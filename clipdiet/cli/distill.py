@@ -18,6 +18,7 @@ def command(
     teacher: options.Teacher = None,
     backbone: options.Backbone = None,
     seed: options.Seed = None,
+    device: options.Device = None,
     json: options.Json = False,
 ) -> None:
     """Train a student, in float and then under INT8. Resumes if it was stopped."""
@@ -28,7 +29,13 @@ def command(
 
         settings = load_recipe(recipe, preset=preset, teacher=teacher, backbone=backbone, seed=seed)
         result = distill(
-            data, output, general=general or (), start=start, texts=texts, recipe=settings
+            data,
+            output,
+            general=general or (),
+            start=start,
+            texts=texts,
+            recipe=settings,
+            device=device,
         )
     if json:
         return print_json(result)

@@ -9,12 +9,14 @@ from clipdiet.cli.console import print_json, running
 def command(
     run: Annotated[str, Argument(help="A finished run, a bundle, or starter.")],
     output: options.BundleOut,
-    formats: options.Formats = "onnx,tflite,coreml",
+    formats: options.Formats = None,
+    device: options.Device = None,
+    floor: options.Floor = 0.98,
     json: options.Json = False,
 ) -> None:
     """Write a student as a bundle, and verify it."""
     with running(json):
         from clipdiet.pipeline.export import export
 
-        exported = export(run, output, formats)
+        exported = export(run, output, formats, device=device, floor=floor)
     print_json(exported) if json else tables.exported(exported)

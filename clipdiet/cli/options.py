@@ -16,7 +16,12 @@ General = Annotated[
 ]
 ModelName = Annotated[str, Option(help="A bundle, starter, teacher or teacher:NAME.")]
 Backend = Annotated[BackendName | None, Option(help="The runtime. ONNX if the bundle has it.")]
-Formats = Annotated[str, Option("--format", help="Which of onnx, tflite and coreml, with commas.")]
+Folders = Annotated[list[Path], Argument(help="Folders of photos.")]
+Formats = Annotated[
+    str | None, Option("--format", help="Of onnx,tflite,coreml. Default: the device's, or all.")
+]
+Device = Annotated[str | None, Option(help="A name from `clipdiet devices`, or a profile's file.")]
+Floor = Annotated[float, Option(help="The least mean cosine with the float student.")]
 BundleOut = Annotated[Path, Option("--output", "-o", help="The bundle's folder.")]
 
 Start = Annotated[

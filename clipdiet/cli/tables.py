@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from clipdiet.cli.console import say
 from clipdiet.runtime.encoder import Skipped
-from clipdiet.runtime.manifest import Figures, Recall
+from clipdiet.runtime.manifest import Figures, Finding, Recall
 
 if TYPE_CHECKING:
     from clipdiet.export.verify import Verification
@@ -60,9 +60,22 @@ def verification(checked: "Verification") -> None:
     table([["File", "Run in", "Inputs", "Lowest cosine"], *rows])
 
 
+def findings(found: Sequence[Finding]) -> None:
+    rows = [
+        [f.device, f.tower, f.subject, f.how, "ok" if f.passed else "NO", f.summary] for f in found
+    ]
+    table(rows)
+
+
 def exported(result: "Exported") -> None:
     verification(result.verification)
     figures(result.figures)
+    for kind, cosines in result.fidelity.items():
+        say(
+            f"{kind} against the float student: "
+            + ", ".join(f"{n} {x:.4f}" for n, x in cosines.items())
+        )
+    findings(result.findings)
     for note in (*result.notes, *result.advice):
         say(note)
     size = f"{result.parameters / 1e6:.2f}M parameters"

@@ -71,7 +71,9 @@ class TextEncoder(nn.Module):
         return self.head(features.amax((2, 3), keepdim=True))
 
 
-def image_network(backbone: str, size: int, dim: int, pretrained: bool = True) -> Network:
+def image_network(
+    backbone: str, size: int, dim: int, pretrained: bool = True, depth: float = 1
+) -> Network:
     """With `pretrained` off it downloads nothing, and so is a quick check of `backbone`."""
     try:
         config = timm.get_pretrained_cfg(backbone)
@@ -81,6 +83,8 @@ def image_network(backbone: str, size: int, dim: int, pretrained: bool = True) -
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"backbone {backbone}: timm cannot load it ({reason})") from error
     try:
+        if depth < 1:
+            _shorten(model, size, depth)
         network = lower(ImageTower(model, dim), (Input("pixels", (size, size, 3)),))
     except Exception as error:  # Tracing fails in many ways.
         reason = str(error) if isinstance(error, Unsupported) else "it cannot be traced"
@@ -95,6 +99,17 @@ def image_network(backbone: str, size: int, dim: int, pretrained: bool = True) -
 
 
 @torch.no_grad()
+def _shorten(model: Any, size: int, depth: float) -> None:
+    """Keep the first of a backbone's blocks, or in a CNN of its stages."""
+    if not hasattr(model, "blocks"):
+        raise Unsupported("it has no list of blocks for backbone_depth to shorten")
+    model.blocks = model.blocks[: max(1, int(depth * len(model.blocks)))]
+    model.conv_head = model.bn2 = nn.Identity()  # They take the last stage's channels.
+    x = model.eval().forward_features(torch.zeros(1, 3, size, size))
+    model.num_features = x.shape[1 if x.ndim == 4 else 2]
+
+
+@torch.no_grad()
 def _fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[float]) -> None:
     """Make the first convolution take pixels as `PIXELS` gives them."""
     stem = network.conv(network.topology.readers["pixels"][0].name)
@@ -103,6 +118,10 @@ def _fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[f
     )
     shift = (stem.weight * (PIXELS.zero_point - means) / deviations).sum((1, 2, 3))
     stem.assign(stem.weight / (deviations * PIXELS.scale), stem.bias + shift)
+
+
+def preset_network(preset: Preset, dim: int, pretrained: bool = True) -> Network:
+    return image_network(preset.backbone, preset.image_size, dim, pretrained, preset.backbone_depth)
 
 
 def text_network(typical: np.ndarray, preset: Preset) -> Network:

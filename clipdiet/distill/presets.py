@@ -15,6 +15,7 @@ class Preset:
     token_width: int
     text_width: int
     pooled_width: int
+    backbone_depth: float = 1.0
 
 
 PRESETS: dict[PresetName, Preset] = {

@@ -76,6 +76,8 @@ class Recipe:
     preset: PresetName | None = None
     teacher: str | None = None
     backbone: str | None = None
+    backbone_depth: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of a new student's backbone that is kept."""
     image_size: Annotated[int, Field(ge=32, le=1024)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Precision = "auto"

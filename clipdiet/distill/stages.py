@@ -62,15 +62,10 @@ def calibration_inputs(student: Student, corpus: Corpus, seed: int) -> dict[str,
     rng, tower = np.random.default_rng(seed), student.text
     photos = rng.permutation(corpus.train)[:CALIBRATION_PHOTOS]
     texts = rng.permutation(corpus.training_texts)[:_CALIBRATION_TEXTS]
-    texts = texts[np.argsort(corpus.lengths[texts], kind="stable")]
-    with torch.no_grad():
-        return {
-            "image": [pixel_input(corpus.pixels[part]) for part in chunks(photos, 16)],
-            "text": [
-                tower.input(tower.embed(corpus.ids[part].astype(np.int32)), corpus.lengths[part])
-                for part in chunks(texts, 64)
-            ],
-        }
+    return {
+        "image": [pixel_input(corpus.pixels[part]) for part in chunks(photos, 16)],
+        "text": tower.batches(corpus.ids[texts], corpus.lengths[texts]),
+    }
 
 
 @dataclass

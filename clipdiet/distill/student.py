@@ -40,6 +40,12 @@ class TextTower(nn.Module):
         mask = embedded.new_tensor(np.arange(width) < lengths[:, None])[:, None, :, None]
         return {"tokens": embedded[:, None, :width] * mask, "mask": mask}
 
+    @torch.no_grad()
+    def batches(self, ids: NDArray[np.integer], lengths: NDArray[np.integer]) -> list[dict]:
+        """The network's inputs for many texts, with those of like length together."""
+        parts = chunks(np.argsort(lengths, kind="stable"), 64)
+        return [self.input(self.embed(ids[at].astype(np.int32)), lengths[at]) for at in parts]
+
     def forward(self, embedded: Tensor, lengths: NDArray[np.integer]) -> Tensor:
         return self.network(self.input(embedded, lengths))
 
@@ -65,10 +71,11 @@ class Student(nn.Module):
         table = steps.round().clamp(-128, 127).to(torch.int8).numpy()
         return Towers(self.image.to_graph(), self.text.network.to_graph(), table, self.text.rows)
 
-    def in_float(self, weights: Path) -> "Student":
-        """A copy with the weights that were saved before calibration."""
+    def in_float(self, weights: Path | None) -> "Student":
+        """A copy that rounds nothing, with the `weights` that were saved before calibration."""
         exact = deepcopy(self).eval()
-        exact.load_state_dict(torch.load(weights, weights_only=True))
+        if weights:
+            exact.load_state_dict(torch.load(weights, weights_only=True))
         exact.image.int8 = exact.text.network.int8 = False
         return exact
 

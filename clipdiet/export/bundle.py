@@ -21,6 +21,7 @@ from clipdiet.runtime.manifest import (
     Bundle,
     CodebookLayout,
     Figures,
+    Finding,
     Format,
     Manifest,
     Origin,
@@ -87,11 +88,15 @@ def write_bundle(folder: Path, contents: Contents, formats: Sequence[Format]) ->
             write_lookup(codebook, folder / LOOKUP_FILE)
     image, text = (
         Tower(
-            towers.fingerprint(name), input_ports(graph), output_port(graph), graph.float_operators
+            towers.fingerprint(name),
+            input_ports(graph),
+            output_port(graph),
+            graph.float_operators,
+            graph.topology.multiplications,
+            graph.exact,
         )
         for name, graph in towers.graphs.items()
     )
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = Manifest(
         origin=contents.origin,
         dim=image.output.shape[1],
@@ -103,10 +108,15 @@ def write_bundle(folder: Path, contents: Contents, formats: Sequence[Format]) ->
         text=text,
         codebook=layout,
         notes=contents.notes,
-        files={path.relative_to(folder).as_posix(): digest(path).hex() for path in files},
+        files=_checksums(folder),
     )
     write_record(folder / MANIFEST_FILE, manifest)
     return Bundle(folder, manifest)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    paths = sorted(p for p in folder.rglob("*") if p.is_file() and p != folder / MANIFEST_FILE)
+    return {path.relative_to(folder).as_posix(): digest(path).hex() for path in paths}
 
 
 def draft(contents: Contents, scratch: Path) -> Model:
@@ -115,7 +125,9 @@ def draft(contents: Contents, scratch: Path) -> Model:
         return Model(write_bundle(Path(folder), replace(contents, codebook=None), ["onnx"]), "onnx")
 
 
-def record_figures(bundle: Bundle, figures: Sequence[Figures]) -> Manifest:
-    manifest = replace(bundle.manifest, figures=tuple(figures))
+def record(bundle: Bundle, figures: Sequence[Figures], findings: Sequence[Finding]) -> Manifest:
+    """Add what was measured, and what a device's compiler has put into the folder."""
+    files = _checksums(bundle.folder) if findings else bundle.manifest.files
+    manifest = replace(bundle.manifest, figures=(*figures,), findings=(*findings,), files=files)
     write_record(bundle.folder / MANIFEST_FILE, manifest)
     return manifest

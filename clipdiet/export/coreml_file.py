@@ -70,6 +70,8 @@ def write(graph: Graph, path: Path) -> None:
                     for name in node.inputs
                 ]
                 real = _operator(graph, node, inputs, order)
+                if node.activation == "relu" and node.name in graph.wide:
+                    real = mb.relu(x=real)
                 stored.put(node.name, order, _quantize(real, graph.affines.get(node.name)))
         last, output = graph.topology.output.name, output_port(graph)
         real = _dequantize(stored.get(last, FIRST), graph.affines[last])
@@ -100,14 +102,14 @@ def _moved(graph: Graph, value: str, x: Any, operator: Any, **options: Any) -> A
 
 
 def _quantize(x: Any, affine: Affine | None) -> Any:
-    if affine is None:
+    if affine is None or affine.bits == 16:
         return x
     scale, zero_point = np.float16(affine.scale), np.uint8(affine.zero_point)
     return mb.quantize(input=x, scale=scale, zero_point=zero_point, output_dtype="uint8")
 
 
 def _dequantize(x: Any, affine: Affine | None) -> Any:
-    if affine is None:
+    if affine is None or affine.bits == 16:
         return x
     scale, zero_point = np.float16(affine.scale), np.uint8(affine.zero_point)
     return mb.dequantize(input=x, scale=scale, zero_point=zero_point)
@@ -164,13 +166,9 @@ def _no_progress_bars() -> Iterator[None]:
         yield
 
 
-def open_model(path: Path, predict: bool = False) -> Any:
-    return ct.models.MLModel(str(path), skip_model_load=not predict)
-
-
 def load_function(path: Path) -> Any:
     """The saved program's `main`, from the files alone."""
-    model = open_model(path)
+    model = ct.models.MLModel(str(path), skip_model_load=True)
     spec = model.get_spec()
     return load_proto(spec, spec.specificationVersion, model.weights_dir).functions["main"]
 
@@ -185,7 +183,7 @@ def read(path: Path) -> Found:
         source = variable.op
         return variable.val if source.op_type == "const" else affine(source, "dequantize")
 
-    found = Found()
+    found = Found(has_16_bits=False)
     for op in load_function(path).operations:
         if op.op_type == "dequantize" and _origin(op.input.op):
             found.moves.append((affine(op.input.op, "quantize"), affine(op, "dequantize")))
@@ -193,7 +191,7 @@ def read(path: Path) -> Found:
             found.moves.append((Affine(float(op.scale.val), 0), Affine(1.0, 0)))
         elif op.op_type == "quantize" and op.input.op.op_type in _MOVES:
             found.moves.append((affine(_origin(op), "dequantize"), affine(op, "quantize")))
-        if op.op_type in _MOVES or op.op_type in ("quantize", "dequantize"):
+        if op.op_type in _MOVES or op.op_type in ("quantize", "dequantize", "relu"):
             continue
         named = [op.inputs[key] for key in ("x", "y", "gamma", "beta") if key in op.inputs]
         inputs = tuple(map(operand, op.inputs.get("values", named)))

@@ -5,39 +5,25 @@ means, and is not Apple's runtime.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from scipy import special
 from torch.nn import functional as F
 
-from clipdiet.export.coreml_file import load_function, open_model
+from clipdiet.export.coreml_file import load_function
+from clipdiet.runtime.backends import Feed, open_coreml
 
-Feed = Mapping[str, NDArray[np.integer]]
 NATIVE = sys.platform == "darwin"
 
 
 def runner(path: Path) -> Callable[[Feed], NDArray[np.floating]]:
     """A function from inputs, as the other formats take them, to the real embedding [1, dim]."""
-    return _predictor(path) if NATIVE else _replayer(path)
-
-
-def _predictor(path: Path) -> Callable[[Feed], NDArray[np.floating]]:
-    model = open_model(path, predict=True)
-
-    def predict(feed: Feed) -> NDArray[np.floating]:
-        inputs = {
-            name: Image.fromarray(x[0]) if name == "pixels" else x.astype(np.float16)
-            for name, x in feed.items()
-        }
-        return model.predict(inputs)["embedding"]
-
-    return predict
+    return open_coreml(path) if NATIVE else _replayer(path)
 
 
 def _replayer(path: Path) -> Callable[[Feed], NDArray[np.floating]]:
@@ -93,6 +79,7 @@ _OPERATORS: dict[str, Callable[..., NDArray]] = {
     "layer_norm": _layer_norm,
     "concat": lambda values, axis, interleave: np.concatenate(values, int(axis)),
     "slice_by_size": lambda x, begin, size: x[tuple(map(slice, begin, begin + size))],
+    "relu": lambda x: np.maximum(x, 0),
     "cast": lambda x, dtype: x,
     "reshape": lambda x, shape: x.reshape(shape),
     "transpose": lambda x, perm: x.transpose(perm),

@@ -56,10 +56,13 @@ class Builder:
         self, path: Path, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
     ) -> None:
         graph = helper.make_graph(self.nodes, path.stem, inputs, outputs, self.constants)
-        newer = any(node.op_type == "Gelu" for node in self.nodes)
-        opsets = [helper.make_opsetid("", 20 if newer else 17)]
+        # The oldest operator set that will do, since an NPU's compiler may know no newer.
+        wide = any(tensor.data_type == onnx.TensorProto.UINT16 for tensor in self.constants)
+        gelu = any(node.op_type == "Gelu" for node in self.nodes)
+        opset, version = (21, 10) if wide else (20, 9) if gelu else (17, 8)
+        opsets = [helper.make_opsetid("", opset)]
         model = helper.make_model(
-            graph, opset_imports=opsets, ir_version=9 if newer else 8, producer_name="clipdiet"
+            graph, opset_imports=opsets, ir_version=version, producer_name="clipdiet"
         )
         onnx.checker.check_model(model, full_check=True)
         onnx.save(model, path)
@@ -76,7 +79,8 @@ class _Writer:
         """Quantize or dequantize, unless `value` stays in floating point."""
         if (affine := self.graph.affines.get(value)) is None:
             return x
-        return self.build(op, x, np.float32(affine.scale), np.uint8(affine.zero_point), name=name)
+        zero_point = np.array(affine.zero_point, f"uint{affine.bits}")
+        return self.build(op, x, np.float32(affine.scale), zero_point, name=name)
 
     def move(self, op: str, x: str, value: str, *numbers: Any, name: str = "", **more: Any) -> str:
         arrays = [np.array(row, np.int64) for row in numbers]
@@ -105,6 +109,8 @@ class _Writer:
                 inputs += _weights(self.build, graph, node)
             op = _OPERATORS["mul" if node.op == "mask" else node.op]
             x = self.build(op, *inputs, name=node.name, **_attributes(graph, node, order))
+            if node.activation == "relu" and node.name in graph.wide:
+                x = self.build("Relu", x)
             x = self.convert("QuantizeLinear", x, node.name)
         self.stored.put(node.name, order, x)
 
@@ -165,12 +171,15 @@ def read(path: Path) -> Found:
     dequantized = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
     quantized = {n.input[0]: n for n in graph.node if n.op_type == "QuantizeLinear"}
     stored = {n.output[0]: n for n in quantized.values()}
+    relus = [n for n in graph.node if n.op_type == "Relu" and n.output[0] in quantized]
+    quantized |= {n.input[0]: quantized[n.output[0]] for n in relus}
 
     def affine(node: onnx.NodeProto | None) -> Affine | None:
-        if node is None or len(node.input) < 3 or constants[node.input[2]].itemsize != 1:
+        if node is None or len(node.input) < 3 or constants[node.input[2]].itemsize > 2:
             return None
         scale, zero_point = (constants[name] for name in node.input[1:])
-        return Affine(float(scale), int(zero_point) + (128 if zero_point.dtype == np.int8 else 0))
+        offset = 128 if zero_point.dtype == np.int8 else 0
+        return Affine(float(scale), int(zero_point) + offset, 8 if zero_point.itemsize == 1 else 16)
 
     def operands(name: str) -> list[NDArray]:
         sources = dequantized[name].input if name in dequantized else [name]
@@ -183,7 +192,7 @@ def read(path: Path) -> Found:
                 found.moves.append((affine(stored[node.input[0]]), affine(node)))
             if node.output[0] in quantized:
                 found.moves.append((affine(node), affine(quantized[node.output[0]])))
-        elif node.op_type != "QuantizeLinear":
+        elif node.op_type != "QuantizeLinear" and node not in relus:
             op = ours.get(node.op_type, node.op_type)
             sources = node.input[:1] if op in ("conv", *_MOVES) else node.input
             inputs = tuple(constants.get(x, affine(dequantized.get(x))) for x in sources)

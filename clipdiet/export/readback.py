@@ -31,6 +31,8 @@ class Found:
     """Those that compute, in order, by the graph's names. Moves and changes of type are not."""
     moves: list[tuple[Affine | None, Affine | None]] = field(default_factory=list)
     """The affines before and after each operator that only moves values."""
+    has_16_bits: bool = True
+    """Whether the format has. Otherwise such values are in floating point."""
 
 
 def differences(found: Found, graph: Graph) -> Iterator[str]:
@@ -38,6 +40,7 @@ def differences(found: Found, graph: Graph) -> Iterator[str]:
     if any(before != after for before, after in found.moves):
         yield "a scale changes across an operator that only moves values"
     nodes = [node for node in graph.topology.nodes if node.op not in ("move", "constant")]
+    affines = {n: a for n, a in graph.affines.items() if found.has_16_bits or a.bits == 8}
     ours = ["mul" if node.op == "mask" else node.op for node in nodes]
     if [operator.op for operator in found.operators] != ours:
         yield "its operators are not those of the integer graph"
@@ -53,7 +56,7 @@ def differences(found: Found, graph: Graph) -> Iterator[str]:
                     yield f"{node.name}: a constant differs"
             elif name in graph.constants:
                 yield f"{node.name}: a constant is missing"
-            elif seen != (wanted := graph.affines.get(name)):
+            elif seen != (wanted := affines.get(name)):
                 fault = f"scale is {seen}, not {wanted}" if seen else "is not 8-bit"
                 yield f"{node.name}: {role} {fault}"
         if node.op == "conv":

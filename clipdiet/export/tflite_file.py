@@ -16,6 +16,8 @@ from clipdiet.runtime.manifest import Port
 _TYPES = {
     "int8": schema.TensorType.INT8,
     "uint8": schema.TensorType.UINT8,
+    "int16": schema.TensorType.INT16,
+    "int64": schema.TensorType.INT64,
     "int32": schema.TensorType.INT32,
     "float32": schema.TensorType.FLOAT32,
 }
@@ -41,6 +43,9 @@ _BUILTINS = {
     "RESHAPE": (None, "ReshapeOptions", 1),
     "QUANTIZE": (None, "QuantizeOptions", 1),
 }
+# An operator has one type, so 8-bit values beside a 16-bit one are made so much finer.
+_FINER = 128
+_RELU = schema.ActivationFunctionType.RELU
 _LAYER_NORM = ["mean", "sub", "mul", "mean", "add", "rsqrt", "mul", "mul", "add"]
 
 
@@ -81,10 +86,16 @@ class _Writer:
         )
         return self.tensor(port.dtype, port.shape, port.name, quantization=parameters)
 
-    def activation(self, value: str, shape: tuple[int, ...]) -> int:
-        if (affine := self.graph.affines.get(value)) is None:
+    def activation(self, value: str, shape: tuple[int, ...], dtype: str = "") -> int:
+        """A tensor for `value`, in its own type or in a wider one."""
+        affine = self.graph.affines.get(value)
+        if affine is None or dtype == "float":
             return self.tensor("float32", shape)
-        return self.port(Port("", "int8", shape, affine.scale, affine.zero_point - 128))
+        if affine.bits == 8 and dtype != "int16":
+            return self.port(Port("", "int8", shape, affine.scale, affine.zero_point - 128))
+        scale = affine.scale / (_FINER if affine.bits == 8 else 1)
+        parameters = _table("QuantizationParameters", scale=[scale], zeroPoint=[0])
+        return self.tensor("int16", shape, quantization=parameters)
 
     def operator(self, builtin: str, inputs: list[int], output: int, **options: Any) -> int:
         if builtin not in self.builtins:
@@ -98,35 +109,44 @@ class _Writer:
         self.operators.append(operator)
         return output
 
-    def move(self, builtin: str, x: int, value: str, shape: Any, *numbers: Any) -> int:
+    def move(self, builtin: str, x: int, shape: Any, *numbers: Any) -> int:
         inputs = [x, *(self.constant(np.array(row, np.int32)) for row in numbers)]
         options = {"newShape": shape} if builtin == "RESHAPE" else {}
-        return self.operator(builtin, inputs, self.activation(value, shape), **options)
+        output = self.tensor("float32", shape, quantization=self.tensors[x].quantization)
+        self.tensors[output].type = self.tensors[x].type
+        return self.operator(builtin, inputs, output, **options)
 
-    def reshape(self, x: int, value: str, shape: tuple[int, ...]) -> int:
-        return self.move("RESHAPE", x, value, shape, shape)
+    def reshape(self, x: int, shape: tuple[int, ...]) -> int:
+        return self.move("RESHAPE", x, shape, shape)
 
     def node(self, node: Node) -> int:
+        graph = self.graph
         if node.op == "constant":
-            return self.constant(self.graph.constants[node.name][None].astype(np.float32))
+            return self.constant(graph.constants[node.name][None].astype(np.float32))
         inputs, shape = [self.values[name] for name in node.inputs], (1, *node.shape)
         if move := node.move:
-            x = self.reshape(inputs[0], node.name, move.dims)
+            x = self.reshape(inputs[0], move.dims)
             if move.sizes != move.dims:
-                x = self.move("SLICE", x, node.name, move.sizes, move.starts, move.sizes)
+                x = self.move("SLICE", x, move.sizes, move.starts, move.sizes)
             if move.transposes:
-                x = self.move(
-                    "TRANSPOSE", x, node.name, np.take(move.sizes, move.order), move.order
-                )
-            return self.reshape(x, node.name, shape)
-        if not self.graph.topology.in_float(node):
-            return self.compute(node, inputs, self.activation(node.name, shape))
+                x = self.move("TRANSPOSE", x, np.take(move.sizes, move.order), move.order)
+            return self.reshape(x, shape)
+        dtype = graph.topology.type_of(node, graph.wide)
+
+        def narrower(name: str) -> bool:
+            return name in graph.affines and f"int{graph.affines[name].bits}" != dtype
+
         for i, name in enumerate(node.inputs):
-            if name in self.graph.affines:
-                real = self.tensor("float32", self.tensors[inputs[i]].shape)
-                inputs[i] = self.operator("DEQUANTIZE", [inputs[i]], real)
-        x = self.compute(node, inputs, self.tensor("float32", shape))
-        return x if node.real else self.operator("QUANTIZE", [x], self.activation(node.name, shape))
+            if narrower(name):
+                wider = self.activation(name, self.tensors[inputs[i]].shape, dtype)
+                builtin = "DEQUANTIZE" if dtype == "float" else "QUANTIZE"
+                inputs[i] = self.operator(builtin, [inputs[i]], wider)
+        x = self.compute(node, inputs, self.activation(node.name, shape, dtype))
+        if node.activation == "relu" and node.name in graph.wide:
+            self.operators[-1].builtinOptions.fusedActivationFunction = _RELU
+        if narrower(node.name):
+            x = self.operator("QUANTIZE", [x], self.activation(node.name, shape))
+        return x
 
     def compute(self, node: Node, inputs: list[int], output: int) -> int:
         match node.op:
@@ -175,10 +195,15 @@ class _Writer:
             height, width, channels = self.graph.topology.shapes[node.inputs[0]]
             amounts = [[0, 0], [top, bottom], [left, right], [0, 0]]
             shape = (1, height + top + bottom, width + left + right, channels)
-            x = self.move("PAD", x, node.inputs[0], shape, amounts)
+            x = self.move("PAD", x, shape, amounts)
         padding = schema.Padding.SAME if same else schema.Padding.VALID
         options = dict(padding=padding, strideH=node.stride[0], strideW=node.stride[1])
-        bias = self.constant(weights.bias, self.graph.bias_scales(node))
+        steps: NDArray = weights.bias
+        scales: NDArray = self.graph.bias_scales(node)
+        if self.tensors[x].type == _TYPES["int16"]:
+            finer = 1 if node.inputs[0] in self.graph.wide else _FINER
+            steps, scales = steps.astype(np.int64) * finer, scales / finer
+        bias = self.constant(steps, scales)
         if node.depthwise:
             kernel = self.constant(weights.values.swapaxes(0, 3), weights.scales, axis=3)
             return self.operator(
@@ -196,12 +221,12 @@ def write(graph: Graph, path: Path) -> None:
         if port.dtype == "uint8":
             x = writer.operator("QUANTIZE", [x], writer.activation(port.name, port.shape))
         if len(port.shape) < 4:
-            x = writer.reshape(x, port.name, (1, *source.shape))
+            x = writer.reshape(x, (1, *source.shape))
         writer.values[port.name] = x
     for node in graph.topology.nodes:
         writer.values[node.name] = writer.node(node)
     last, port = graph.topology.output.name, output_port(graph)
-    flat = writer.reshape(writer.values[last], last, port.shape)
+    flat = writer.reshape(writer.values[last], port.shape)
     output = writer.operator("QUANTIZE", [flat], writer.port(port))
 
     codes = []
@@ -233,8 +258,10 @@ def read(path: Path) -> Found:
 
     def affine(index: int) -> Affine | None:
         dtype, parameters = dtypes.get(tensors[index].type), tensors[index].quantization
-        if dtype not in ("int8", "uint8") or parameters is None:
+        if dtype not in ("int8", "uint8", "int16") or parameters is None:
             return None
+        if dtype == "int16":
+            return Affine.wide(float(parameters.scale[0]))
         offset = 128 if dtype == "int8" else 0
         return Affine(float(parameters.scale[0]), int(parameters.zeroPoint[0]) + offset)
 
@@ -246,17 +273,22 @@ def read(path: Path) -> Found:
 
     operators = model.subgraphs[0].operators
     builtins = [names[model.operatorCodes[o.opcodeIndex].builtinCode] for o in operators]
-    # A float tensor that is converted from or to 8 bits stands for its 8-bit twin.
-    twins: dict[int, int] = {}
+    # A tensor that is converted from or to a narrower type stands for that twin.
+    twins, found = dict[int, int](), Found()
     for operator, builtin in zip(operators, builtins, strict=True):
-        ends = operator.inputs[0], operator.outputs[0]
-        if builtin in ("QUANTIZE", "DEQUANTIZE") and None in map(affine, ends):
-            twins.update([ends if builtin == "QUANTIZE" else ends[::-1]])
+        ends = {
+            getattr(affine(i), "bits", 32): i for i in (operator.inputs[0], operator.outputs[0])
+        }
+        if builtin in ("QUANTIZE", "DEQUANTIZE") and len(ends) == 2:
+            twins[ends[max(ends)]] = ends[min(ends)]
+            if (wide := affine(ends[max(ends)])) and (narrow := affine(ends[min(ends)])):
+                found.moves.append((wide, Affine.wide(narrow.scale / _FINER)))
+        elif builtin == "PAD" and operator.inputs[0] in twins:
+            twins[operator.outputs[0]] = twins[operator.inputs[0]]
 
     def operand(index: int) -> Affine | NDArray | None:
         return constant(index)[0] if tensors[index].buffer else affine(twins.get(index, index))
 
-    found = Found()
     for operator, builtin in zip(operators, builtins, strict=True):
         op = _BUILTINS[builtin][0] if builtin in _BUILTINS else builtin
         first, last = operator.inputs[0], operator.outputs[0]

@@ -17,17 +17,18 @@ from clipdiet.quant.towers import Towers
 from clipdiet.runtime.backends import Feed
 from clipdiet.runtime.codebook import Codebook
 from clipdiet.runtime.encoder import Vectors, unit
-from clipdiet.runtime.manifest import SUFFIXES, TOKEN_FILES, TOKENIZER_FILE, Bundle, Format
+from clipdiet.runtime.manifest import (
+    SUFFIXES,
+    TOKEN_FILES,
+    TOKENIZER_FILE,
+    Bundle,
+    Format,
+    lowest_cosine,
+)
 from clipdiet.runtime.model import text_feeds
 from clipdiet.runtime.pixels import Photo, load_pixels
 from clipdiet.runtime.tokens import Tokenizer
 from clipdiet.storage import StrPath
-
-# Core ML computes in float16 between its 8-bit values, and so rounds some of them the other way.
-LOWEST_COSINE: dict[Format, float] = {"onnx": 0.999, "tflite": 0.999, "coreml": 0.99}
-# Runtimes round a few results of the other operators differently. From there on the two carry
-# independent rounding noise, so they are as far apart as each is from the float student.
-LOWEST_INEXACT_COSINE = 0.98
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,8 @@ def verify(
     if not damaged:
         Codebook.load(bundle.folder)
 
-    towers, tokenizer = Towers.load(bundle.folder), Tokenizer(bundle.read(TOKENIZER_FILE).decode())
-    pictures = [golden.picture(), golden.picture(1, (320, 480)), *photos]
-    feeds: dict[str, list[Feed]] = {
-        "image": [{"pixels": load_pixels(p, manifest.image_size)[None]} for p in pictures],
-        "text": list(text_feeds([*golden.SENTENCES, *texts], tokenizer, towers.embeddings)),
-    }
-    checks = []
+    towers, checks = Towers.load(bundle.folder), []
+    feeds = golden_feeds(towers, bundle.read(TOKENIZER_FILE).decode(), photos, texts)
     with progress.task("Verifying", 2 * len(manifest.formats)) as advance:
         for tower, graph in towers.graphs.items():
             stated = getattr(manifest, tower)
@@ -88,8 +84,7 @@ def verify(
                 faults.append(
                     f"manifest.json: the {tower} tower's shapes or scales are not its own"
                 )
-            steps = np.concatenate([simulate(graph, feed) for feed in feeds[tower]])
-            expected = unit(steps.astype(np.float32) - output_port(graph).zero_point)
+            expected = simulated(graph, feeds[tower])
             for kind in manifest.formats:
                 file = tower + SUFFIXES[kind]
                 cosine, found = _check_file(bundle, file, kind, graph, feeds[tower], expected)
@@ -97,6 +92,23 @@ def verify(
                 faults += [f"{file}: {fault}" for fault in found]
                 advance(1)
     return Verification(not faults, tuple(checks), tuple(faults))
+
+
+def golden_feeds(
+    towers: Towers, tokenizer: str, photos: Sequence[Photo] = (), texts: Sequence[str] = ()
+) -> dict[str, list[Feed]]:
+    """Each tower's golden inputs, and then those of `photos` and `texts`."""
+    pictures = [golden.picture(), golden.picture(1, (320, 480)), *photos]
+    size, sentences = towers.image.topology.shapes["pixels"][0], [*golden.SENTENCES, *texts]
+    return {
+        "image": [{"pixels": load_pixels(picture, size)[None]} for picture in pictures],
+        "text": list(text_feeds(sentences, Tokenizer(tokenizer), towers.embeddings)),
+    }
+
+
+def simulated(graph: Graph, feeds: Sequence[Feed]) -> Vectors:
+    steps = np.concatenate([simulate(graph, feed) for feed in feeds])
+    return unit(steps.astype(np.float32) - output_port(graph).zero_point)
 
 
 def _check_file(
@@ -113,7 +125,7 @@ def _check_file(
     except Exception as error:  # Whatever a runtime makes of a broken file is a finding.
         reason = str(error).strip().partition("\n")[0]
         return None, [*faults, f"cannot be read or run ({type(error).__name__}: {reason})"]
-    lowest = LOWEST_COSINE[kind] if graph.topology.exact else LOWEST_INEXACT_COSINE
+    lowest = lowest_cosine(kind, graph.exact)
     if cosine < lowest:
         faults.append(f"cosine {cosine:.4f} with the simulation, below {lowest}")
     return round(cosine, 6), faults

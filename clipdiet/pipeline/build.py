@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from clipdiet.devices.profile import Profile, load_profile
 from clipdiet.distill.cluster import Cluster
 from clipdiet.distill.recipe import Recipe
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import check_target
-from clipdiet.export.formats import ALL_FORMATS, as_formats, file_format
+from clipdiet.export.formats import file_format
 from clipdiet.pipeline.distill import distill
-from clipdiet.pipeline.export import Exported, export
+from clipdiet.pipeline.export import FLOOR, Exported, check_floor, choose_formats, export
 from clipdiet.pipeline.report import report_path
 from clipdiet.pipeline.run import Counts
 from clipdiet.runtime.encoder import Skipped
@@ -33,11 +34,15 @@ def build(
     start: StrPath | None = "starter",
     texts: StrPath | None = None,
     recipe: Recipe | None = None,
-    formats: Iterable[str] = ALL_FORMATS,
+    formats: Iterable[str] | None = None,
+    device: StrPath | Profile | None = None,
+    floor: float = FLOOR,
     run: StrPath | None = None,
 ) -> Built:
     """From folders of photos to the bundle `output`. The run goes beside it, to `<output>.run`."""
-    kinds, target = as_formats(formats), Path(output).resolve()
+    profile = load_profile(device) if device else None
+    kinds, target = choose_formats(formats, profile), Path(output).resolve()
+    check_floor(floor)
     folder = Path(run) if run else target.with_name(f"{target.name}.run")
     if folder.resolve().is_relative_to(target):
         raise InputError(f"{folder}: the run holds your photos, and cannot lie inside the bundle")
@@ -45,9 +50,11 @@ def build(
     report_path(target)
     for kind in kinds:
         file_format(kind)  # A missing package should not show only after training.
-    result = distill(data, folder, general=general, start=start, texts=texts, recipe=recipe)
+    result = distill(
+        data, folder, general=general, start=start, texts=texts, recipe=recipe, device=profile
+    )
     return Built(
-        **vars(Cluster().first(lambda: export(folder, output, kinds))),
+        **vars(Cluster().first(lambda: export(folder, output, kinds, device=profile, floor=floor))),
         run=str(folder),
         photos=result.photos,
         skipped=result.skipped,

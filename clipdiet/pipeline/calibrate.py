@@ -1,87 +1,181 @@
-"""`clipdiet calibrate`: new activation ranges for a run's image tower, kept only if they help."""
+"""`clipdiet calibrate`: try other activation ranges on a run, and keep them only if they help."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import get_args
 
 import numpy as np
-import torch
 
 from clipdiet import progress
 from clipdiet.calibration import Method, ranges
+from clipdiet.calibration.sensitivity import Batches, Layer, sensitivity
+from clipdiet.data.captions import read_sentences
 from clipdiet.data.folders import read_folders, spread
 from clipdiet.data.split import MIN_GROUPS, Traits, layout
-from clipdiet.distill.rows import chunks
+from clipdiet.devices.profile import Profile, load_profile
 from clipdiet.distill.stages import CALIBRATION_PHOTOS
-from clipdiet.distill.student import pixel_input
-from clipdiet.errors import InputError, UnreadablePhoto
+from clipdiet.distill.student import Student
+from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents, draft
 from clipdiet.pipeline.probe import Probe
 from clipdiet.pipeline.run import Calibration, Run
+from clipdiet.pipeline.samples import photo_batches, read_pixels
 from clipdiet.quant.network import Network
-from clipdiet.runtime.encoder import Skipped, unit
+from clipdiet.runtime.encoder import Skipped
 from clipdiet.runtime.model import Model
-from clipdiet.runtime.pixels import Pixels, load_many
+from clipdiet.runtime.pixels import Pixels
 from clipdiet.storage import StrPath, as_paths
 
-_MOST_PHOTOS = 2 * CALIBRATION_PHOTOS
+FEWEST_SENTENCES = 300
+
+_MOST_PHOTOS, _MOST_SENTENCES = 2 * CALIBRATION_PHOTOS, 3000
+# A layer needs 16 bits if it has this share of all the layers' errors.
+_NEEDY = 0.05
 
 
 @dataclass(frozen=True)
 class Calibrated(Calibration):
-    skipped: tuple[Skipped, ...]
+    """The best of the methods that were tried."""
+
+    skipped: tuple[Skipped, ...] = ()
+    tried: tuple[Calibration, ...] = ()
+
+
+def calibrations(run: StrPath) -> tuple[Calibration, ...]:
+    """All that have been tried on a run, oldest first."""
+    return Run.open(run).result().calibrations
 
 
 def calibrate(
-    run: StrPath, data: StrPath | Sequence[StrPath], method: Method = "mse"
+    run: StrPath,
+    data: StrPath | Sequence[StrPath],
+    method: str = "mse",
+    *,
+    texts: StrPath | None = None,
+    wide: int = 0,
+    device: StrPath | Profile | None = None,
 ) -> Calibrated:
-    """Take ranges from some of the photos in `data`, and compare them with the run's on the others.
+    """Take ranges from some of the photos and sentences, and compare them on the others.
 
-    They replace the run's if they bring the INT8 tower closer to its float self, and cost nothing
-    on the run's held-out photos. Those photos and their copies are never used for ranges.
+    `method` is a method or `all`. Up to `wide` layers a tower get 16 bits, where `device` allows.
+    The best ranges replace the run's if they bring the INT8 towers closer to their float selves,
+    and cost nothing on the run's held-out photos, which are never used for ranges.
     """
-    if method not in get_args(Method):
-        raise InputError(f"method must be one of {', '.join(get_args(Method))}, not {method!r}")
+    methods = [name for name in get_args(Method) if method in (name, "all")]
+    if not methods:
+        raise InputError(
+            f"method must be all or one of {', '.join(get_args(Method))}, not {method!r}"
+        )
+    profile = load_profile(device) if device else None
+    if wide and profile and not profile.operators.int16:
+        raise InputError(f"{profile.name} has no 16-bit operators. Leave out --wide.")
     Run.open(run).result()
     samples, skipped = read_folders(as_paths(data))
+    given = [text for sample in samples for text in sample.captions]
+    given += read_sentences(Path(texts)) if texts else ()
     with Run.writing(Path(run)) as opened, TemporaryDirectory() as scratch:
         result, probe, model = opened.result(), opened.probe(), Model(opened.student(), "onnx")
-        paths = [sample.path for sample in spread(samples, _MOST_PHOTOS)]
-        loaded = list(load_many(paths, model.image_size))
-        skipped += [Skipped(e.path, e.reason) for e in loaded if isinstance(e, UnreadablePhoto)]
-        before = probe.embed(model)
-        readable = [pixels for pixels in loaded if not isinstance(pixels, UnreadablePhoto)]
-        used, compared = _deal(readable, probe)
-
-        contents = Contents.read(model.bundle)
-        network = Network.from_graph(contents.towers.image)
-        with progress.task("Calibrating", 1):
-            with network.in_float():
-                exact = unit(torch.cat([network(batch) for batch in _batches(compared)]).numpy())
-            ranges.calibrate(network, _batches(used), method)
-        changed = replace(contents, towers=replace(contents.towers, image=network.to_graph()))
-        candidate = draft(changed, Path(scratch))
-        old, new = (
-            float(1 - (m.encode_pixels(compared) * exact).sum(1).mean()) for m in (model, candidate)
-        )
-        adopted = new < old and probe.quality(probe.embed(candidate)) >= probe.quality(before)
-
-        report = Calibration(
-            method, len(used), len(compared), round(old, 6), round(new, 6), adopted
-        )
-        if adopted:
-            note = (
-                f"The image tower's ranges were then calibrated on {len(used)} photos ({method})."
+        photos = _deal(read_pixels(samples, model.image_size, _MOST_PHOTOS, skipped), probe)
+        sentences = spread(sorted({*given} - {*probe.queries}), _MOST_SENTENCES)
+        if texts and len(sentences) < FEWEST_SENTENCES:
+            raise InputError(
+                f"{texts}: the text tower's ranges need {FEWEST_SENTENCES} different sentences, "
+                f"and there are {len(sentences)}. Give more, or leave out --texts."
             )
+        contents = Contents.read(model.bundle)
+        trial = _Trial(model, contents, photos, sentences, wide, profile)
+        before, quality, candidates = trial.errors(model), probe.quality(probe.embed(model)), []
+        with progress.task("Comparing ranges", len(methods)) as advance:
+            for name in methods:
+                changed = trial.with_ranges(name)
+                candidate = draft(changed, Path(scratch))
+                after = trial.errors(candidate)
+                report = Calibration(
+                    name,
+                    len(photos[0]),
+                    len(photos[1]),
+                    before["image"],
+                    after["image"],
+                    adopted=False,
+                    text_error_before=before.get("text"),
+                    text_error_after=after.get("text"),
+                    quality_before=quality,
+                    quality_after=probe.quality(probe.embed(candidate)),
+                    wide=tuple(
+                        f"{t} {layer}" for t, layers in trial.wide.items() for layer in layers
+                    ),
+                    sensitivity=trial.sensitivity,
+                )
+                harmful = (report.quality_after or 0) < quality
+                candidates.append((harmful, sum(after.values()), report, changed))
+                advance(1)
+        harmful, error, best, changed = min(candidates, key=lambda entry: entry[:2])
+        if not harmful and error < sum(before.values()):
+            best = replace(best, adopted=True)
+            note = f"The ranges were then calibrated on {best.photos} photos ({best.method})."
             contents = replace(changed, notes=(*contents.notes, note))
-        result = replace(result, calibrations=(*result.calibrations, report))
+        tried = tuple(best if entry[2].method == best.method else entry[2] for entry in candidates)
+        result = replace(result, calibrations=(*result.calibrations, *tried))
         opened.commit(result, contents, probe, opened.float_weights)
-    return Calibrated(**vars(report), skipped=tuple(skipped))
+    return Calibrated(**vars(best), skipped=tuple(skipped), tried=tried)
 
 
-def _deal(photos: list[Pixels], probe: Probe) -> tuple[Pixels, Pixels]:
+class _Trial:
+    """What every method shares: the float embeddings, the histograms and the layers' errors."""
+
+    def __init__(
+        self,
+        model: Model,
+        contents: Contents,
+        photos: tuple[Pixels, Pixels],
+        sentences: list[str],
+        wide: int,
+        profile: Profile | None,
+    ) -> None:
+        self.contents, self.student = contents, Student.from_towers(contents.towers)
+        self.photos, self.sentences = photos[1], sentences[::3]
+        inputs: dict[str, Batches] = {"image": photo_batches(photos[0])}
+        with self.student.image.in_float(), self.student.text.network.in_float():
+            self.exact = {"image": self.student.encode_pixels(self.photos)}
+            if len(sentences) >= FEWEST_SENTENCES:
+                self.exact["text"] = self.student.encode_tokens(*model.tokenizer(self.sentences))
+                used = [text for i, text in enumerate(sentences) if i % 3]
+                inputs["text"] = self.student.text.batches(*model.tokenizer(used))
+        self.observed, self.sensitivity, self.wide = {}, {}, {}
+        with progress.task("Observing layers", len(inputs)) as advance:
+            for tower, batches in inputs.items():
+                network = self.student.networks[tower]
+                self.observed[tower] = ranges.observe(network, batches)
+                ranges.apply(network, self.observed[tower], "mse")
+                self.sensitivity[tower] = tuple(sensitivity(network, spread(batches, 2)))
+                self.wide[tower] = _needy(network, self.sensitivity[tower], profile)[:wide]
+                advance(1)
+
+    def with_ranges(self, method: Method) -> Contents:
+        for tower, observed in self.observed.items():
+            ranges.apply(self.student.networks[tower], observed, method, self.wide[tower])
+        return replace(self.contents, towers=self.student.to_towers())
+
+    def errors(self, model: Model) -> dict[str, float]:
+        found = {
+            "image": model.encode_pixels(self.photos),
+            "text": model.encode_texts(self.sentences),
+        }
+        return {n: round(float(1 - (found[n] * x).sum(1).mean()), 6) for n, x in self.exact.items()}
+
+
+def _needy(network: Network, layers: Iterable[Layer], profile: Profile | None) -> list[str]:
+    total, allowed = sum(layer.value for layer in layers), profile and profile.operators.int16
+    return [
+        layer.name
+        for layer in layers
+        if layer.value >= _NEEDY * total and network.may_widen(layer.name, allowed or None)
+    ]
+
+
+def _deal(photos: Pixels, probe: Probe) -> tuple[Pixels, Pixels]:
     """Photos for ranges and photos to compare on, with no scene in both or in the probe."""
     layouts = np.stack([layout(pixels) for pixels in (*probe.pixels, *photos)])
     reserved, groups = np.split(Traits.by_layout(layouts).groups(), [len(probe.pixels)])
@@ -89,13 +183,7 @@ def _deal(photos: list[Pixels], probe: Probe) -> tuple[Pixels, Pixels]:
     if len(free) < MIN_GROUPS // 2:
         raise InputError(
             f"calibration needs {MIN_GROUPS // 2} different scenes besides those that the run "
-            f"keeps for measuring, and there are {len(free)}"
+            f"keeps for measuring, and there are {len(free)}. Give a few hundred photos."
         )
-    stacked = np.stack(photos)
-    return stacked[np.isin(groups, np.setdiff1d(free, free[::3]))], stacked[
-        np.isin(groups, free[::3])
-    ]
-
-
-def _batches(pixels: Pixels) -> list[dict[str, torch.Tensor]]:
-    return [pixel_input(pixels[part]) for part in chunks(len(pixels), 16)]
+    compared = np.isin(groups, free[::3])
+    return photos[np.isin(groups, free) & ~compared], photos[compared]

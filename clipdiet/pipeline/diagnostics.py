@@ -48,12 +48,7 @@ def diagnose(
     teacher = probe.teacher
     owners = probe.owners if probe.captioned else (teacher.queries @ teacher.photos.T).argmax(1)
     ours, theirs = _similarities(student, owners), _similarities(teacher, owners)
-    errors = {}
-    if exact:
-        sides = {"image": (student.photos, exact.photos), "text": (student.queries, exact.queries)}
-        errors = {
-            name: round(float(1 - (a * b).sum(1).mean()), 5) for name, (a, b) in sides.items()
-        }
+    errors = {n: round(1 - x, 5) for n, x in student.cosines(exact).items()} if exact else {}
     advice = list(_about_curves(curves))
     if ours.separation < _ALIGNED * theirs.separation:
         by_photos, by_texts = (

@@ -14,6 +14,8 @@ import torch
 from clipdiet import progress
 from clipdiet.data.metrics import agreement, top_k
 from clipdiet.data.prompts import generated_prompts, prompt
+from clipdiet.devices.check import check
+from clipdiet.devices.profile import Profile, load_profile
 from clipdiet.distill import architectures, vocabulary, wordnet
 from clipdiet.distill.assemble import assemble
 from clipdiet.distill.cluster import Cluster
@@ -27,6 +29,7 @@ from clipdiet.distill.teacher import Teacher
 from clipdiet.distill.token_table import initial_table
 from clipdiet.distill.trainer import Curve
 from clipdiet.export.bundle import Contents, draft
+from clipdiet.export.witness import require_fit
 from clipdiet.pipeline.diagnostics import diagnose
 from clipdiet.pipeline.job import Job, prepare
 from clipdiet.pipeline.probe import Embedded, Probe
@@ -54,14 +57,18 @@ def distill(
     start: StrPath | None = "starter",
     texts: StrPath | None = None,
     recipe: Recipe | None = None,
+    device: StrPath | Profile | None = None,
 ) -> Result:
     """Train a student on the photos in `data`, mixed with `general` ones, into the run `output`.
 
     `start` is a bundle, a run, `starter`, or None for the pretrained backbone. The same call
     resumes a run that was stopped, and returns at once for one that has finished. Under
-    `torchrun`, every process makes this call.
+    `torchrun`, every process makes this call. A student that cannot fit `device` is refused first.
     """
     job = prepare(as_paths(data), as_paths(general), start, texts, recipe or Recipe())
+    if device:
+        profile, towers = load_profile(device), job.topologies().items()
+        require_fit(finding for name, tower in towers for finding in check(tower, profile, name))
     cluster, run = Cluster(job.recipe.precision), Run(Path(output))
     cluster.first(lambda: Run.check_target(run.folder))
     key = cluster.first(job.key)
@@ -116,9 +123,7 @@ def _conclude(job: Job, key: str, stages: Stages, curves: dict[str, Curve], run:
     if job.start:
         embedded["start"] = probe.embed(draft(job.start, work))
     if not plan.keep_ranges:
-        exact = student.in_float(work / FLOAT_FILE)
-        queries = exact.encode_tokens(*model.tokenizer(probe.queries))
-        embedded["float"] = Embedded(exact.encode_pixels(probe.pixels), queries)
+        embedded["float"] = probe.embed_float(student.in_float(work / FLOAT_FILE), model.tokenizer)
     kept = job.start is not None and not probe.prefers(embedded["trained"], embedded["start"])
     notes = _notes(plan, kept)
     if job.start and (kept or plan.keep_ranges):
@@ -171,7 +176,7 @@ def _prompts(plan: Plan, recipe: Recipe) -> list[str]:
 
 def _new_student(job: Job, teacher: Teacher, corpus: Corpus) -> Student:
     torch.manual_seed(job.recipe.seed)
-    image = architectures.image_network(job.preset.backbone, job.preset.image_size, teacher.dim)
+    image = architectures.preset_network(job.preset, teacher.dim)
     typical = corpus.text_targets.unit(some(np.arange(corpus.training_texts), 10_000)).mean(0)
     text = architectures.text_network(typical, job.preset)
     return Student(image, TextTower(text, *initial_table(teacher, corpus, job.preset))).eval()

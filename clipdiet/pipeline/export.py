@@ -1,6 +1,6 @@
 """`clipdiet export`: a verified bundle, with the figures of its own files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,18 +8,24 @@ from PIL import Image
 
 from clipdiet import progress
 from clipdiet.data.folders import spread
-from clipdiet.export.bundle import Contents, check_target, record_figures, write_bundle
+from clipdiet.devices.profile import Profile, load_profile
+from clipdiet.distill.student import Student
+from clipdiet.errors import CheckFailed, InputError
+from clipdiet.export.bundle import Contents, check_target, record, write_bundle
 from clipdiet.export.formats import ALL_FORMATS, as_formats, embedder, runtime_name
-from clipdiet.export.verify import Verification, verify
+from clipdiet.export.verify import Verification, golden_feeds, verify
+from clipdiet.export.witness import examine, require_compiler, require_fit
 from clipdiet.pipeline.probe import Embedded, Probe
 from clipdiet.pipeline.report import report_path, write_report
 from clipdiet.pipeline.run import Run, open_student
-from clipdiet.runtime.manifest import SUFFIXES, Bundle, Figures
+from clipdiet.runtime.manifest import SUFFIXES, Bundle, Figures, Finding, Format
 from clipdiet.runtime.model import text_feeds
 from clipdiet.runtime.tokens import Tokenizer
 from clipdiet.storage import StrPath, replacing_folder
 
-_VERIFIED_PHOTOS, _VERIFIED_TEXTS = 16, 32
+FLOOR = 0.98
+
+_VERIFIED_PHOTOS, _VERIFIED_TEXTS, _EMULATED = 16, 32, 4
 
 
 @dataclass(frozen=True)
@@ -32,38 +38,91 @@ class Exported:
     verification: Verification
     report: str
     advice: tuple[str, ...]
+    fidelity: dict[Format, dict[str, float]]
+    """For each format, each tower's mean cosine with the float student on held-out data."""
+    findings: tuple[Finding, ...]
 
 
-def export(source: StrPath, output: StrPath, formats: Iterable[str] = ALL_FORMATS) -> Exported:
+def choose_formats(formats: Iterable[str] | None, profile: Profile | None) -> tuple[Format, ...]:
+    """All three unless a device says which. Its compiler has to be installed."""
+    if profile is None:
+        return as_formats(ALL_FORMATS if formats is None else formats)
+    require_compiler(profile)
+    if profile.format not in (kinds := as_formats(formats or profile.format)):
+        raise InputError(f"{profile.name} needs {profile.format}. Add it, or leave out --format.")
+    return kinds
+
+
+def export(
+    source: StrPath,
+    output: StrPath,
+    formats: Iterable[str] | None = None,
+    *,
+    device: StrPath | Profile | None = None,
+    floor: float = FLOOR,
+) -> Exported:
     """Write a run, a bundle or `starter` as the bundle `output`, with its report beside it.
 
-    The bundle is written aside and takes its place only once it has passed `verify`. Otherwise
+    The bundle is written aside, and takes its place only once it has passed `verify`, has fitted
+    `device` and, for a run, has kept a cosine of `floor` with the float student. Otherwise
     `CheckFailed` is raised, and whatever was at `output` is still there.
     """
-    kinds, target, student = as_formats(formats), Path(output), open_student(source)
+    profile = load_profile(device) if device else None
+    kinds, target, student = choose_formats(formats, profile), Path(output), open_student(source)
+    check_floor(floor)
     check_target(target)
     report, contents = report_path(target), Contents.read(student)
     run = Run.open(source) if Run.is_at(source) else None
     probe = run.probe().only_held_out() if run else None
+    photos = [Image.fromarray(x) for x in probe.pixels[:_VERIFIED_PHOTOS]] if probe else []
+    texts = spread(probe.queries, _VERIFIED_TEXTS) if probe else []
     with replacing_folder(target) as fresh:
         bundle = write_bundle(fresh, contents, kinds)
+        checked, findings = verify(fresh, photos, texts).require(), tuple[Finding, ...]()
+        if profile:
+            towers = contents.towers
+            feeds = golden_feeds(towers, contents.tokenizer, photos[:_EMULATED], texts[:_EMULATED])
+            findings = require_fit(
+                examine(fresh, towers.graphs, feeds, profile, fresh / profile.name)
+            )
         if run and probe:
-            photos = [Image.fromarray(pixels) for pixels in probe.pixels[:_VERIFIED_PHOTOS]]
-            checked = verify(fresh, photos, spread(probe.queries, _VERIFIED_TEXTS)).require()
             result, measured = run.result(), dict(_measure(bundle, contents, probe))
             figures = [probe.figures(name, embedded) for name, embedded in measured.items()]
             figures += [f for f in result.figures if f.model != "trained"]
+            exact = Student.from_towers(contents.towers).in_float(run.float_weights)
+            wanted = probe.embed_float(exact, Tokenizer(contents.tokenizer))
+            fidelity = {kind: measured[_label(kind)].cosines(wanted) for kind in kinds}
+            _require_floor(fidelity, floor)
             seen = result, probe, next(iter(measured.values()))
         else:
-            checked, seen = verify(fresh).require(), None
-            absent = tuple(kind for kind in ALL_FORMATS if kind not in kinds)
+            absent, seen, fidelity = tuple(set(ALL_FORMATS) - set(kinds)), None, {}
             figures = [f for f in student.manifest.figures if not f.model.startswith(absent)]
-        manifest = record_figures(bundle, figures)
+        manifest = record(bundle, figures, findings)
         check_target(target)
     write_report(report, Bundle(target, manifest), checked, seen)
     advice = seen[0].diagnostics.advice if seen and seen[0].diagnostics else ()
     facts = manifest.parameters, manifest.figures, manifest.notes
-    return Exported(str(target), kinds, *facts, checked, str(report), advice)
+    return Exported(str(target), kinds, *facts, checked, str(report), advice, fidelity, findings)
+
+
+def check_floor(floor: float) -> None:
+    if not 0 <= floor <= 1:
+        raise InputError(f"the floor is a cosine from 0 to 1, not {floor}")
+
+
+def _require_floor(fidelity: Mapping[Format, Mapping[str, float]], floor: float) -> None:
+    for kind, cosines in fidelity.items():
+        for tower, cosine in cosines.items():
+            if not cosine >= floor:
+                raise CheckFailed(
+                    f"{tower}{SUFFIXES[kind]} keeps a mean cosine of {cosine:.4f} with the float "
+                    f"student on held-out data, below the floor of {floor}. Try `clipdiet "
+                    "calibrate RUN DATA --method all --wide 4`, or set --floor."
+                )
+
+
+def _label(kind: Format) -> str:
+    return f"{kind} in {runtime_name(kind)}"
 
 
 def _measure(bundle: Bundle, contents: Contents, probe: Probe) -> Iterator[tuple[str, Embedded]]:
@@ -77,7 +136,7 @@ def _measure(bundle: Bundle, contents: Contents, probe: Probe) -> Iterator[tuple
                 for tower, graph in towers.graphs.items()
             )
             embedded = Embedded(image({"pixels": p[None]} for p in probe.pixels), text(feeds))
-            yield f"{kind} in {runtime_name(kind)}", embedded
+            yield _label(kind), embedded
             if codebook and kind == kinds[0]:
                 stored = Embedded(
                     codebook.decode(codebook.encode(embedded.photos)), embedded.queries

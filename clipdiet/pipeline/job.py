@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from clipdiet import progress
 from clipdiet.data.captions import read_sentences
 from clipdiet.data.split import MIN_GROUPS
-from clipdiet.distill.architectures import image_network
+from clipdiet.distill.architectures import preset_network, text_network
 from clipdiet.distill.presets import PRESETS, Preset, PresetName
 from clipdiet.distill.recipe import Recipe
 from clipdiet.distill.sources import Record, Source
@@ -16,10 +18,11 @@ from clipdiet.distill.teacher import DEFAULT_TEACHER, teacher_space
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents
 from clipdiet.pipeline.run import open_student
+from clipdiet.quant.graph import Topology
 from clipdiet.runtime.manifest import Bundle
 from clipdiet.storage import StrPath
 
-_USUAL_SIZE = 224
+_USUAL_SIZE, _USUAL_DIM = 224, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,14 @@ class Job:
 
     def sentences(self) -> Iterator[str]:
         return read_sentences(self.texts) if self.texts else iter(())
+
+    def topologies(self) -> dict[str, Topology]:
+        """The towers that training will give, if the embeddings are of the usual size."""
+        if self.start:
+            return {name: graph.topology for name, graph in self.start.towers.graphs.items()}
+        image = preset_network(self.preset, _USUAL_DIM, pretrained=False)
+        text = text_network(np.zeros(_USUAL_DIM, np.float32), self.preset)
+        return {"image": image.topology, "text": text.topology}
 
     def key(self) -> str:
         """A digest of all that goes in. It is a sum, so names, order and folders do not count."""
@@ -87,9 +98,10 @@ def _choose(recipe: Recipe) -> tuple[str, PresetName, Preset]:
     preset = PRESETS[name]
     if recipe.backbone not in (None, preset.backbone):
         preset = replace(preset, backbone=recipe.backbone or "", image_size=_USUAL_SIZE)
-    preset = replace(preset, image_size=recipe.image_size or preset.image_size)
+    size = recipe.image_size or preset.image_size
+    preset = replace(preset, image_size=size, backbone_depth=recipe.backbone_depth)
     if preset != PRESETS[name]:
-        image_network(preset.backbone, preset.image_size, dim=8, pretrained=False)
+        preset_network(preset, dim=8, pretrained=False)
     teacher_space(teacher)
     return teacher, name, preset
 
@@ -110,5 +122,7 @@ def _adopt(recipe: Recipe, start: Bundle) -> tuple[str, str, Preset]:
                 f"the model to start from has the {name} {actual}, not {wanted}. "
                 "Add --from none to train a new one."
             )
+    if recipe.backbone_depth != 1:
+        raise InputError("backbone_depth shapes a new student. Add --from none to train one.")
     preset = replace(PRESETS["tiny"], backbone=origin.backbone, image_size=size)
     return recipe.teacher or origin.space, origin.preset, preset

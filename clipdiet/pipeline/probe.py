@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from clipdiet.data.metrics import agreement, ranks, recall_both_ways, top_k
+from clipdiet.distill.student import Student
 from clipdiet.runtime.encoder import Encoder, Vectors
 from clipdiet.runtime.manifest import Figures
 from clipdiet.runtime.pixels import Pixels
+from clipdiet.runtime.tokens import Tokenizer
 
 # The level of the t-test that a gain has to pass.
 SIGNIFICANCE = 0.05
@@ -22,6 +24,11 @@ SIGNIFICANCE = 0.05
 class Embedded:
     photos: Vectors
     queries: Vectors
+
+    def cosines(self, other: "Embedded") -> dict[str, float]:
+        """Each tower's mean cosine with the other model's."""
+        pairs = {"image": (self.photos, other.photos), "text": (self.queries, other.queries)}
+        return {tower: round(float((a * b).sum(1).mean()), 5) for tower, (a, b) in pairs.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +61,10 @@ class Probe:
 
     def embed(self, model: Encoder) -> Embedded:
         return Embedded(model.encode_pixels(self.pixels), model.encode_texts(self.queries))
+
+    def embed_float(self, student: Student, tokenizer: Tokenizer) -> Embedded:
+        queries = student.encode_tokens(*tokenizer(self.queries))
+        return Embedded(student.encode_pixels(self.pixels), queries)
 
     def figures(self, name: str, embedded: Embedded) -> Figures:
         truth, agreed = self._agreement(embedded)

@@ -9,9 +9,10 @@ result/      replaced as a whole: student/ (a bundle), result.json, probe.safete
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from clipdiet.calibration.sensitivity import Layer
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents, write_bundle
 from clipdiet.pipeline.charts import diagnostics_chart
@@ -49,7 +50,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Errors are the mean of 1 - cosine between the INT8 image tower and the same one in float."""
+    """Errors are the mean of 1 - cosine between an INT8 tower and the same one in float."""
 
     method: str
     photos: int
@@ -57,6 +58,13 @@ class Calibration:
     error_before: float
     error_after: float
     adopted: bool
+    text_error_before: float | None = None
+    text_error_after: float | None = None
+    quality_before: float | None = None
+    quality_after: float | None = None
+    wide: tuple[str, ...] = ()
+    """The layers that have 16 bits."""
+    sensitivity: dict[str, tuple[Layer, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,8 @@ A ReLU is not an operator: its output has zero point 0, so saturation does the w
 """
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -41,6 +42,17 @@ class Affine:
 
     scale: float
     zero_point: int
+    bits: Literal[8, 16] = 8
+
+    @classmethod
+    def wide(cls, scale: float) -> "Affine":
+        """TFLite's 16 bits are always about 0, so a ReLU before them has to be spelled out."""
+        return cls(scale, 2**15, 16)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the most steps from the zero point."""
+        return -self.zero_point, 2**self.bits - 1 - self.zero_point
 
 
 # The zero point is also what pads a convolution, so it has to be a mid grey and not black.
@@ -138,13 +150,28 @@ class Topology:
     def constants(self) -> frozenset[str]:
         return frozenset(node.name for node in self.nodes if node.op == "constant")
 
-    @property
-    def exact(self) -> bool:
-        return not self.real and all(node.op in EXACT for node in self.nodes)
+    def type_of(self, node: Node, wide: Container[str] = ()) -> Literal["int8", "int16", "float"]:
+        """What the files compute `node` in. An 8-bit LayerNorm is too coarse."""
+        values = (node.name, *node.inputs)
+        if node.op == "layer_norm" or not self.real.isdisjoint(values):
+            return "float"
+        return "int16" if any(name in wide for name in values) else "int8"
 
-    def in_float(self, node: Node) -> bool:
-        """Whether the files compute `node` in floating point. An 8-bit LayerNorm is too coarse."""
-        return node.op == "layer_norm" or not self.real.isdisjoint((node.name, *node.inputs))
+    def _depth(self, node: Node) -> int:
+        """The products in one output of a convolution or a matrix product."""
+        channels = self.shapes[node.inputs[0]][2]
+        return math.prod(node.kernel) * (1 if node.depthwise else channels)
+
+    @property
+    def multiplications(self) -> int:
+        products = [node for node in self.nodes if node.op in ("conv", "matmul")]
+        return sum(math.prod(node.shape) * self._depth(node) for node in products)
+
+    @property
+    def weight_bytes(self) -> int:
+        """With a bias and a scale for each channel."""
+        convs = sum(n.shape[2] * (self._depth(n) + 8) for n in self.nodes if n.op == "conv")
+        return convs + sum(4 * math.prod(self.shapes[name]) for name in self.constants)
 
     def groups(self, *through: Operator) -> dict[str, str]:
         """For each value, the first of those that the 8-bit operators `through` connect it with.
@@ -184,10 +211,20 @@ class Graph:
         stored = [array for w in self.weights.values() for array in (w.values, w.bias)]
         return sum(array.size for array in (*stored, *self.constants.values()))
 
+    @cached_property
+    def wide(self) -> frozenset[str]:
+        """The 16-bit values."""
+        return frozenset(name for name, affine in self.affines.items() if affine.bits == 16)
+
+    @property
+    def exact(self) -> bool:
+        plain = all(node.op in EXACT for node in self.topology.nodes)
+        return plain and not (self.topology.real or self.wide)
+
     @property
     def float_operators(self) -> tuple[str, ...]:
         nodes = [node for node in self.topology.nodes if node.op not in ("constant", "move")]
-        return tuple(sorted({node.op for node in nodes if self.topology.in_float(node)}))
+        return tuple(sorted({node.op for node in nodes if self.topology.type_of(node) == "float"}))
 
     def bias_scales(self, node: Node) -> NDArray[np.float32]:
         """The real value of one step of a convolution's accumulator, [out]."""
@@ -197,7 +234,10 @@ class Graph:
         """The whole graph as named arrays, for a safetensors file."""
         affines = {name: asdict(affine) for name, affine in self.affines.items()}
         topology = asdict(self.topology)
-        for node in topology["nodes"]:  # A tower's fingerprint must not depend on unused fields.
+        # A tower's fingerprint must not depend on fields that it does not use.
+        for name in affines.keys() - self.wide:
+            del affines[name]["bits"]
+        for node in topology["nodes"]:
             for name in ("real", "move", "axis", "epsilon"):
                 if node[name] is None or node[name] is False:
                     del node[name]

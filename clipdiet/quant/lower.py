@@ -18,7 +18,19 @@ Arguments = Mapping[str, Any]
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _REARRANGING = {
     *("view", "reshape", "flatten", "unflatten", "permute", "transpose", "squeeze", "unsqueeze"),
-    *("select", "slice", "unbind", "split", "chunk", "contiguous", "clone", "alias"),
+    *(
+        "select",
+        "slice",
+        "unbind",
+        "split",
+        "chunk",
+        "contiguous",
+        "clone",
+        "alias",
+        "mT",
+        "t",
+        "movedim",
+    ),
 }
 
 

@@ -5,7 +5,7 @@ are exact inverses, which is why any bundle can be a warm start.
 """
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -26,6 +26,8 @@ from clipdiet.quant.graph import (
     Topology,
     Weights,
 )
+
+_WIDE = ("conv", "add", "mul", "mean", *COPYING)
 
 
 class Conv(nn.Module):
@@ -114,6 +116,8 @@ class Network(nn.Module):
         """In training, the chance that the last residual branch is dropped. The first has none."""
         self.groups = {n: g for n, g in topology.groups(*COPYING).items() if n not in topology.real}
         """The 8-bit values, each with the first of those that share its scale."""
+        self.wide: set[str] = set()
+        """The values that have 16 bits."""
         self.fixed = {"pixels": PIXELS, "mask": MASK} | {
             n.name: PROBABILITY for n in topology.nodes if n.op in ("sigmoid", "softmax")
         }
@@ -140,7 +144,7 @@ class Network(nn.Module):
         for name, first in topology.groups(*COPYING, "add").items():
             if name in learned:
                 # Only an addition in integers can fall on a tie.
-                alone = any(map(topology.in_float, topology.readers[name]))
+                alone = any(topology.type_of(node) == "float" for node in topology.readers[name])
                 self._chains.setdefault(name if alone else first, []).append(name)
         sums = [n for n in topology.nodes if n.op == "add" and not self.constants.keys() & n.inputs]
         self._depths = {node.name: i / max(1, len(sums) - 1) for i, node in enumerate(sums)}
@@ -164,7 +168,9 @@ class Network(nn.Module):
     def scales(self) -> dict[str, Tensor]:
         """Every value's scale, as it will be stored."""
         scales = {name: torch.tensor(affine.scale) for name, affine in self.fixed.items()}
-        for chain in self._chains.values():
+        chains = [[name] for name in self.wide if name in self.log_scales]
+        chains += [[n for n in chain if n not in self.wide] for chain in self._chains.values()]
+        for chain in filter(None, chains):
             wanted = torch.stack([self.log_scales[name] for name in chain]).exp()
             highest = wanted.new_tensor([self._highest[name] for name in chain])
             stored = (
@@ -179,6 +185,25 @@ class Network(nn.Module):
         if self.groups[name] not in self.fixed:
             self.log_scales[self.groups[name]].fill_(math.log(affine.scale))
             self.zero_points[name] = affine.zero_point
+            (self.wide.add if affine.bits == 16 else self.wide.discard)(name)
+
+    @torch.no_grad()
+    def affines(self) -> dict[str, Affine]:
+        return {name: self._affine(name, float(scale)) for name, scale in self.scales().items()}
+
+    def _affine(self, name: str, scale: float) -> Affine:
+        return Affine(scale, self.zero_points[name], 16 if name in self.wide else 8)
+
+    def may_widen(self, group: str, allowed: Container[str] | None) -> bool:
+        """Inputs and the output stay as apps know them, and a ceiling needs 8 bits' saturation."""
+        topology = self.topology
+        names = [name for name, first in self.groups.items() if first == group]
+        if topology.output.name in names or not all(name in topology.by_name for name in names):
+            return False
+        nodes = [n for name in names for n in (topology.by_name[name], *topology.readers[name])]
+        ops = {node.op for node in nodes if topology.type_of(node) != "float"}
+        capped = any(topology.by_name[name].activation in CEILINGS for name in names)
+        return not capped and all(op in _WIDE and op in (allowed or _WIDE) for op in ops)
 
     @contextmanager
     def in_float(self) -> Iterator[None]:
@@ -204,26 +229,33 @@ class Network(nn.Module):
                 plan.append(node)
         return plan[::-1]
 
-    def compute(self, given: Mapping[str, Tensor], wanted: Sequence[str]) -> dict[str, Tensor]:
-        """The `wanted` values. Only the operators between them and `given` run."""
+    def compute(
+        self,
+        given: Mapping[str, Tensor],
+        wanted: Sequence[str],
+        change: Callable[[str, Tensor], Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """The `wanted` values. Only the operators between them and `given` run.
+
+        `change` sees each value that is made, and says what goes on in its place.
+        """
         plan = self.plan(given, wanted)
         last_reader = {name: node for node in plan for name in node.inputs if name not in wanted}
         values, scales = dict(given), self.scales() if self.int8 else {}
 
         def rounded(name: str, x: Tensor) -> Tensor:
-            zero_point = self.zero_points[name]
-            return fake_quantize(x, scales[name], -zero_point, 255 - zero_point)
+            return fake_quantize(x, scales[name], *self._affine(name, 0).limits)
 
         if self.int8 and "tokens" in values:
             values["tokens"] = rounded("tokens", values["tokens"])
         for node in plan:
             x = self._apply_operator(node, [values[name] for name in node.inputs])
-            if self.int8 and not node.real and node.op not in COPYING:
+            if rounds := self.int8 and not node.real and node.op not in COPYING:
                 x = rounded(node.name, x)
-            elif node.activation != "none":
+            if node.activation != "none" and (not rounds or node.name in self.wide):
                 top = CEILINGS.get(node.activation)
                 x = F.hardtanh(x, 0, top) if top else F.relu(x)
-            values[node.name] = x
+            values[node.name] = change(node.name, x) if change else x
             for name in {name for name in node.inputs if last_reader.get(name) is node}:
                 del values[name]
         return {name: values[name] for name in wanted}
@@ -273,8 +305,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def to_graph(self) -> Graph:
-        affines = {n: Affine(float(s), self.zero_points[n]) for n, s in self.scales().items()}
-        weights = {}
+        affines, weights = self.affines(), {}
         for name in self.convs:
             conv = self.conv(name)
             limit, scales = conv.node.weight_limit, conv.scale

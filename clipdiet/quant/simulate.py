@@ -16,6 +16,13 @@ Steps = NDArray[np.float64]
 
 def simulate(graph: Graph, feed: Mapping[str, NDArray[np.integer]]) -> NDArray[np.uint8]:
     """The embedding, uint8 [1, dim], for inputs as the exported files take them."""
+    output = graph.topology.output.name
+    steps = trace(graph, feed)[output] + graph.affines[output].zero_point
+    return steps.astype(np.uint8).reshape(1, -1)
+
+
+def trace(graph: Graph, feed: Mapping[str, NDArray[np.integer]]) -> dict[str, Steps]:
+    """Every value."""
     values: dict[str, Steps] = {}
     for port in graph.topology.inputs:
         given = feed[port.name]
@@ -24,10 +31,11 @@ def simulate(graph: Graph, feed: Mapping[str, NDArray[np.integer]]) -> NDArray[n
     for node in graph.topology.nodes:
         result = _OPERATORS[node.op](graph, node, [values[name] for name in node.inputs])
         if affine := graph.affines.get(node.name):
-            result = np.clip(result, -affine.zero_point, 255 - affine.zero_point)
+            result = np.clip(result, *affine.limits)
+        if node.activation == "relu" and node.name in graph.wide:
+            result = np.maximum(result, 0)
         values[node.name] = result
-    output = graph.topology.output.name
-    return (values[output] + graph.affines[output].zero_point).astype(np.uint8).reshape(1, -1)
+    return values
 
 
 def _rescale(accumulators: Steps, multiplier: NDArray[np.float32] | np.float32) -> Steps:

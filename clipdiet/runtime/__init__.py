@@ -1,9 +1,11 @@
 """Run a bundle and search an index, with neither torch nor faiss."""
 
+from clipdiet.runtime.backends import Accelerator
+from clipdiet.runtime.choice import load_within
 from clipdiet.runtime.codebook import Codebook
 from clipdiet.runtime.index import Index
 from clipdiet.runtime.kernel import kernel_name
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import load_pixels
 
-__all__ = ["Codebook", "Index", "Model", "kernel_name", "load_pixels"]
+__all__ = ["Accelerator", "Codebook", "Index", "Model", "kernel_name", "load_pixels", "load_within"]

@@ -1,39 +1,142 @@
-"""Run one tower's file: 8-bit inputs in, the 8-bit embedding out."""
+"""Run one tower's file: 8-bit inputs in, the embedding out."""
 
+import ctypes
+import sys
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from clipdiet.errors import MissingExtra
+from clipdiet.errors import InputError, MissingExtra
 
-Backend = Literal["onnx", "tflite"]
+Backend = Literal["onnx", "tflite", "coreml"]
 Feed = Mapping[str, NDArray[np.integer]]
-Run = Callable[[Feed], NDArray[np.uint8]]
+
+QNN = "QNNExecutionProvider"
+NO_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
+_CPU = "CPUExecutionProvider"
 
 
-def open_onnx(content: bytes, threads: int | None = None) -> Run:
+@dataclass(frozen=True)
+class Accelerator:
+    """An onnxruntime execution provider, a TFLite delegate's library, or Core ML compute units."""
+
+    name: str
+    options: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Core ML gives real numbers, and the others uint8."""
+
+    run: Callable[[Feed], NDArray]
+    fallback: str | None = None
+    """Why some or all of the work runs on the CPU, if an accelerator was asked for."""
+
+    def __call__(self, feed: Feed) -> NDArray:
+        return self.run(feed)
+
+
+def open_onnx(
+    content: bytes, threads: int | None = None, accelerator: Accelerator | None = None
+) -> Runner:
+    fallback = None
+    if accelerator is None or accelerator.name == _CPU:
+        session = onnx_session(content, threads, None)
+    elif accelerator.name not in onnx_providers():
+        session = onnx_session(content, threads, None)
+        fallback = f"all, since this onnxruntime has only {', '.join(onnx_providers())}"
+    else:
+        try:
+            session = onnx_session(content, threads, accelerator, NO_FALLBACK)
+        except Exception:  # onnxruntime's errors share no base.
+            session = onnx_session(content, threads, accelerator)
+            fallback = f"the operators that {accelerator.name} does not take"
+        if accelerator.name not in session.get_providers():
+            fallback = f"all, since {accelerator.name} did not start"
+        elif accelerator.name == QNN and _is_emulated():
+            fallback = "all, since there is no Hexagon here and QNN emulates one"
+    return Runner(lambda feed: session.run(None, feed)[0], fallback)
+
+
+@cache
+def onnx_providers() -> list[str]:
+    import onnxruntime
+
+    if find_spec("onnxruntime_qnn"):
+        plugin = import_module("onnxruntime_qnn")
+        onnxruntime.register_execution_provider_library(QNN, plugin.get_library_path())
+    # Azure's only calls remote services.
+    return [name for name in onnxruntime.get_available_providers() if not name.startswith("Azure")]
+
+
+def _qnn_devices() -> list[Any]:
+    import onnxruntime
+
+    if not (find_spec("onnxruntime_qnn") and onnx_providers()):
+        return []
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == QNN]
+
+
+def _is_emulated() -> bool:
+    return {found.device.type.name for found in _qnn_devices()} == {"CPU"}
+
+
+def onnx_session(
+    content: bytes,
+    threads: int | None,
+    accelerator: Accelerator | None,
+    settings: Mapping[str, str] | None = None,
+) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads, options.log_severity_level = threads or 0, 3
     # Idle threads that spin would take the cores from the photo decoders.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    return lambda feed: session.run(None, feed)[0]
+    for key, value in {"session.intra_op.allow_spinning": "0", **(settings or {})}.items():
+        options.add_session_config_entry(key, value)
+    if accelerator is None:
+        return onnxruntime.InferenceSession(content, options, [_CPU])
+    if accelerator.name == QNN and (devices := _qnn_devices()):
+        htp = import_module("onnxruntime_qnn").get_qnn_htp_path()
+        usual = {"backend_path": htp, "offload_graph_io_quantization": "0"}
+        options.add_provider_for_devices(devices, {**usual, **accelerator.options})
+        return onnxruntime.InferenceSession(content, options, enable_fallback=False)
+    providers = [(accelerator.name, dict(accelerator.options))]
+    return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
 
 
-def open_tflite(content: bytes, threads: int | None = None) -> Run:
-    package = next(filter(find_spec, ("ai_edge_litert", "tflite_runtime")), None)
-    if package is None:
+def tflite_package() -> str | None:
+    return next(filter(find_spec, ("ai_edge_litert", "tflite_runtime")), None)
+
+
+def open_tflite(
+    content: bytes, threads: int | None = None, accelerator: Accelerator | None = None
+) -> Runner:
+    if (package := tflite_package()) is None:
         raise MissingExtra('the TFLite back end needs the tflite extra: pip install ".[tflite]"')
-    module = import_module(f"{package}.interpreter")
-    interpreter = module.Interpreter(model_content=content, num_threads=threads)
+    module, settings, fallback = import_module(f"{package}.interpreter"), dict[str, Any](), None
+    if accelerator:
+        try:
+            ctypes.CDLL(accelerator.name)  # LiteRT's own failure to load one prints a traceback.
+            delegate = module.load_delegate(accelerator.name, dict(accelerator.options))
+        except (OSError, ValueError, AttributeError) as error:
+            raise InputError(f"{accelerator.name}: not a delegate that loads ({error})") from error
+        # The CPU's own delegate would hide what this one leaves.
+        plain = module.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        settings = {"experimental_delegates": [delegate], "experimental_op_resolver_type": plain}
+    interpreter = module.Interpreter(model_content=content, num_threads=threads, **settings)
     interpreter.allocate_tensors()
+    if accelerator and (left := undelegated(interpreter)):
+        fallback = f"{', '.join(left)}, which the delegate does not take"
     inputs = {detail["name"]: detail["index"] for detail in interpreter.get_input_details()}
     output = interpreter.get_output_details()[0]["index"]
     lock = threading.Lock()  # An interpreter has one set of tensors.
@@ -45,10 +148,43 @@ def open_tflite(content: bytes, threads: int | None = None) -> Run:
             interpreter.invoke()
             return interpreter.get_tensor(output)
 
-    return run
+    return Runner(run, fallback)
 
 
-BACKENDS: dict[Backend, Callable[[bytes, int | None], Run]] = {
-    "onnx": open_onnx,
-    "tflite": open_tflite,
-}
+def undelegated(interpreter: Any) -> list[str]:
+    """The operators that still run. Those that a delegate took are listed too, before its node."""
+    makers = {int(t): op for op in interpreter._get_ops_details() for t in op["outputs"]}
+    pending, left = [detail["index"] for detail in interpreter.get_output_details()], set()
+    while pending:
+        if op := makers.pop(int(pending.pop()), None):
+            left.add(op["op_name"])
+            pending += list(op["inputs"])
+    return sorted(left - {"DELEGATE"})
+
+
+def open_coreml(package: Path, accelerator: Accelerator | None = None) -> Runner:
+    if sys.platform != "darwin" or not find_spec("coremltools"):
+        raise MissingExtra("the Core ML back end needs macOS, and pip install coremltools")
+    ct, fallback = import_module("coremltools"), None
+    if (name := accelerator.name if accelerator else "ALL") not in ct.ComputeUnit.__members__:
+        raise InputError(f"Core ML's compute units are {', '.join(ct.ComputeUnit.__members__)}")
+    model = ct.models.MLModel(str(package), compute_units=ct.ComputeUnit[name])
+    if accelerator and name != "CPU_ONLY":
+        plans = import_module("coremltools.models.compute_plan").MLComputePlan
+        plan = plans.load_from_path(model.get_compiled_model_path(), ct.ComputeUnit[name])
+        left = {
+            op.operator_name
+            for op in plan.model_structure.program.functions["main"].block.operations
+            if (usage := plan.get_compute_device_usage_for_mlprogram_operation(op))
+            and "CPU" in type(usage.preferred_compute_device).__name__
+        }
+        fallback = f"{', '.join(sorted(left))}, by Core ML's plan" if left else None
+
+    def run(feed: Feed) -> NDArray[np.floating]:
+        inputs = {
+            name: Image.fromarray(x[0]) if name == "pixels" else x.astype(np.float16)
+            for name, x in feed.items()
+        }
+        return model.predict(inputs)["embedding"]
+
+    return Runner(run, fallback)

@@ -18,6 +18,9 @@ MANIFEST_FILE, TOKENIZER_FILE, TOKEN_TABLE_FILE = "manifest.json", "tokenizer.js
 TOKEN_ROWS_FILE = "token_rows.u16"
 TOKEN_FILES = (TOKENIZER_FILE, TOKEN_TABLE_FILE, TOKEN_ROWS_FILE)
 SUFFIXES: dict[Format, str] = {"onnx": ".onnx", "tflite": ".tflite", "coreml": ".mlpackage"}
+# Where a runtime rounds a few results differently, all its rounding noise from there on is its own,
+# and it is as far from the simulation as each is from the float student.
+LOWEST_INEXACT_COSINE = 0.98
 STARTER = Path(__file__).parents[1] / "starter"
 
 
@@ -38,6 +41,28 @@ class Tower:
     inputs: Annotated[tuple[Port, ...], Field(min_length=1)]
     output: Port
     float_operators: tuple[str, ...] = ()
+    multiplications: int = 0
+    exact: bool = True
+    """Whether onnxruntime and LiteRT give the simulation's very integers on a CPU."""
+
+
+def lowest_cosine(kind: Format, exact: bool) -> float:
+    """Between a file and the simulation. Core ML computes in float16 between its 8-bit values."""
+    return LOWEST_INEXACT_COSINE if not exact else 0.99 if kind == "coreml" else 0.999
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that was found out about a tower on a device."""
+
+    device: str
+    tower: str
+    subject: str
+    how: str
+    """measured, emulated, estimated, compiled, or checked against a list."""
+    passed: bool
+    summary: str
+    value: float | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +128,7 @@ class Manifest:
     text: Tower
     codebook: CodebookLayout | None = None
     figures: tuple[Figures, ...] = ()
+    findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     files: dict[str, str]
     """The SHA-256 of every other file."""

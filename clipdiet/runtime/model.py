@@ -1,12 +1,21 @@
 """A bundle, loaded: photos and sentences to embeddings, without torch."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from clipdiet.errors import InputError
-from clipdiet.runtime.backends import BACKENDS, Backend, Feed
+from clipdiet.errors import CpuFallback, InputError
+from clipdiet.runtime.backends import (
+    Accelerator,
+    Backend,
+    Feed,
+    Runner,
+    open_coreml,
+    open_onnx,
+    open_tflite,
+)
 from clipdiet.runtime.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
 from clipdiet.runtime.encoder import Encoder, Vectors, as_texts, unit
 from clipdiet.runtime.manifest import (
@@ -24,10 +33,16 @@ from clipdiet.storage import StrPath
 class Model(Encoder):
     """Safe to share between threads. It reads its files once, so a rebuilt bundle cannot mix in."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        threads: int | None = None,
+        accelerator: Accelerator | None = None,
+    ) -> None:
         manifest = bundle.manifest
-        if backend not in BACKENDS:
-            raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+        if backend not in SUFFIXES:
+            raise InputError(f"backend must be one of {', '.join(SUFFIXES)}, not {backend!r}")
         if backend not in manifest.formats:
             raise InputError(
                 f"{bundle.folder}: has no {backend} files, only {', '.join(manifest.formats)}. "
@@ -36,10 +51,14 @@ class Model(Encoder):
         self.bundle, self.manifest, self.backend = bundle, manifest, backend
         self.dim, self.image_size = manifest.dim, manifest.image_size
         self.space, self.image_tower = manifest.origin.space, manifest.image.fingerprint
-        self._image, self._text = (
-            BACKENDS[backend](bundle.read(tower + SUFFIXES[backend]), threads)
-            for tower in ("image", "text")
-        )
+        self.accelerator = accelerator
+        runners = {tower: self._open(tower, threads) for tower in ("image", "text")}
+        self._image, self._text = runners.values()
+        left = [f"{name} tower: {run.fallback}" for name, run in runners.items() if run.fallback]
+        self.fallback = f"work fell back to the CPU ({'; '.join(left)})" if left else None
+        """None unless an accelerator was asked for, and does not do all the work."""
+        if self.fallback:
+            warnings.warn(self.fallback, CpuFallback, stacklevel=3)
         self._definition = bundle.read(TOKENIZER_FILE)
         table = np.frombuffer(bundle.read(TOKEN_TABLE_FILE), np.int8)
         self._table = table.reshape(-1, manifest.text.inputs[0].shape[-1])
@@ -50,12 +69,24 @@ class Model(Encoder):
 
     @classmethod
     def load(
-        cls, source: StrPath = "starter", backend: Backend | None = None, threads: int | None = None
+        cls,
+        source: StrPath = "starter",
+        backend: Backend | None = None,
+        threads: int | None = None,
+        accelerator: Accelerator | str | None = None,
     ) -> "Model":
         """`source` is a bundle's folder or `starter`. `backend` is ONNX if the bundle has it."""
         bundle = Bundle.open(source)
-        present = [name for name in BACKENDS if name in bundle.manifest.formats]
-        return cls(bundle, backend or (*present, "onnx")[0], threads)
+        target = Accelerator(accelerator) if isinstance(accelerator, str) else accelerator
+        return cls(bundle, backend or (*bundle.manifest.formats, "onnx")[0], threads, target)
+
+    def _open(self, tower: str, threads: int | None) -> Runner:
+        name = tower + SUFFIXES[self.backend]
+        if self.backend == "coreml":
+            self.bundle.check()
+            return open_coreml(self.bundle.folder / name, self.accelerator)
+        opener = open_onnx if self.backend == "onnx" else open_tflite
+        return opener(self.bundle.read(name), threads, self.accelerator)
 
     @cached_property
     def codebook(self) -> Codebook:
@@ -77,7 +108,8 @@ class Model(Encoder):
         return self._real(outputs, self.manifest.text.output.zero_point)
 
     def _real(self, outputs: Iterable[np.ndarray], zero_point: int) -> Vectors:
-        return unit(np.array(list(outputs), np.float32).reshape(-1, self.dim) - zero_point)
+        steps = np.array(list(outputs), np.float32).reshape(-1, self.dim)
+        return unit(steps if self.backend == "coreml" else steps - zero_point)
 
 
 def text_feeds(texts: Sequence[str], tokenizer: Tokenizer, table: np.ndarray) -> Iterator[Feed]:

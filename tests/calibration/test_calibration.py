@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from clipdiet.calibration.ranges import calibrate
+from clipdiet.calibration.sensitivity import clipping, sensitivity
 from clipdiet.calibration.weights import equalize, round_weights
 from clipdiet.distill.architectures import image_network
 from clipdiet.distill.presets import PRESETS
@@ -34,7 +35,23 @@ def test_preparing_the_weights_changes_nothing_in_float_and_much_in_int8(sample_
     assert (run() - exact).norm() < plain / 2
 
 
-@pytest.mark.parametrize(("method", "top"), [("minmax", 100), ("percentile", 1), ("mse", 20)])
+def test_sensitivity_finds_the_layer_with_an_outlier_and_clipping_finds_a_shift():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)]
+    with torch.no_grad():
+        layers[1].weight[0] *= 300
+        layers[2].weight[:, 0] /= 300
+    network = lower(nn.Sequential(*layers), (Input("pixels", (8, 8, 3)),))
+    usual, other = ([{"pixels": spread * torch.randn(50, 8, 8, 3)}] for spread in (1, 4))
+    calibrate(network, usual, "minmax")
+    worst, second, _ = sensitivity(network, usual)
+    assert worst.name == "conv1" and worst.value > 100 * second.value
+    assert clipping(network, usual)[0] < 1e-5 and clipping(network, other)[0] > 0.01
+
+
+@pytest.mark.parametrize(
+    ("method", "top"), [("minmax", 100), ("percentile", 1), ("mse", 20), ("entropy", 15)]
+)
 def test_one_outlier_among_millions(method, top):
     identity = nn.Conv2d(3, 3, 1, bias=False)
     nn.init.dirac_(identity.weight)

@@ -11,14 +11,15 @@ from PIL import Image
 
 from clipdiet import progress
 from clipdiet.data.metrics import recall_both_ways
+from clipdiet.data.prompts import generated_prompts
 from clipdiet.distill import stages
 from clipdiet.distill.balance import head_of
 from clipdiet.distill.recipe import Stage
 from clipdiet.distill.trainer import Distiller
-from clipdiet.errors import InputError
+from clipdiet.errors import CheckFailed, InputError
 from clipdiet.pipeline import distill as distilling
 from clipdiet.pipeline.build import build
-from clipdiet.pipeline.calibrate import calibrate
+from clipdiet.pipeline.calibrate import calibrate, calibrations
 from clipdiet.pipeline.distill import distill
 from clipdiet.pipeline.export import export
 from clipdiet.pipeline.probe import Probe
@@ -221,6 +222,28 @@ def test_calibrate_keeps_better_ranges_and_drops_worse(built, bare, tmp_path):
         Image.fromarray(pixels).save(held / f"{i}.png")
     with pytest.raises(InputError, match="besides those that the run keeps"):
         calibrate(run, held)
+
+
+def test_calibration_runs_compare_every_method_on_both_towers(built, patterns, tmp_path):
+    run, texts = shutil.copytree(built[0].run, tmp_path / "run"), tmp_path / "texts.txt"
+    texts.write_text("a cat")
+    with pytest.raises(InputError, match=r"need 300 different sentences.*Give more"):
+        calibrate(run, patterns, texts=texts)
+    texts.write_text("\n".join(generated_prompts()[:400]))
+    best = calibrate(run, patterns, "all", texts=texts, wide=2, device="ethos-u55")
+    assert [report.method for report in best.tried] == ["mse", "percentile", "entropy", "minmax"]
+    assert calibrations(run) == best.tried and sum(r.adopted for r in best.tried) <= 1
+    assert len({r.error_after for r in best.tried}) > 1 and best.text_error_after is not None
+    worst = best.sensitivity["image"]
+    assert worst[0].value >= worst[-1].value and 0 < len(best.wide) <= 4
+
+
+def test_a_file_below_the_floor_is_not_shipped(built, tmp_path):
+    lowest = min(built[0].fidelity["onnx"].values())
+    assert 0.98 <= lowest < 1
+    with pytest.raises(CheckFailed, match=r"onnx keeps a mean cosine.*below the floor"):
+        export(built[0].run, tmp_path / "bundle", "onnx", floor=(1 + lowest) / 2)
+    assert os.listdir(tmp_path) == []
 
 
 def test_bad_input_leaves_nothing_behind(patterns, quick, tmp_path):

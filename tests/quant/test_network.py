@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from clipdiet.calibration.ranges import calibrate
+from clipdiet.calibration.ranges import apply, calibrate, observe
 from clipdiet.calibration.weights import equalize
 from clipdiet.distill.architectures import ImageTower, image_network
 from clipdiet.distill.balance import head_of
@@ -28,6 +28,7 @@ from clipdiet.quant.views import Unsupported, find_move
 from clipdiet.runtime import load_pixels
 from clipdiet.runtime.encoder import unit
 from clipdiet.runtime.manifest import STARTER, SUFFIXES
+from clipdiet.runtime.model import text_feeds
 
 BACKBONE = PRESETS["tiny"].backbone
 PORT = (Input("pixels", (64, 64, 3)),)
@@ -88,7 +89,7 @@ def test_a_backbone_lowers_and_every_format_computes_the_simulation(
     )
     expected, found = in_every_format(graph, [{"pixels": p[None]} for p in pixels[:4]], tmp_path)
     for kind in ("onnx", "tflite"):  # Random weights blow up float16's other roundings.
-        if graph.topology.exact:
+        if graph.exact:
             np.testing.assert_allclose(found[kind], expected, atol=1e-6)
         assert (found[kind] * expected).sum(1).min() > 0.98
 
@@ -136,6 +137,34 @@ def test_each_operator_is_torch_s_in_every_format(operator, pixels, tmp_path):
     expected, found = in_every_format(network.to_graph(), feeds, tmp_path)
     assert (expected * unit(exact[:4].numpy())).sum(1).min() > 0.99
     assert min((vectors * expected).sum(1).min() for vectors in found.values()) > 0.999
+
+
+@pytest.mark.parametrize("name", ["image", "text"])
+@torch.no_grad()
+def test_layers_of_16_bits_in_every_format(name, pixels, starter, tmp_path):
+    torch.manual_seed(0)
+    if name == "text":
+        towers, texts = Towers.load(STARTER), ["a cat", "two people on a long red boat"]
+        tower = Student.from_towers(towers).text
+        network, batches = tower.network, tower.batches(*starter.tokenizer(texts))
+        feeds = list(text_feeds(texts, starter.tokenizer, towers.embeddings))
+    else:
+        network, batches = image_network(BACKBONE, 64, 32), [pixel_input(pixels)]
+        feeds = [{"pixels": photo[None]} for photo in pixels[:3]]
+    observed, errors = observe(network, batches), []
+    allowed = [
+        group for group in dict.fromkeys(network.groups.values()) if network.may_widen(group, None)
+    ]
+    with network.in_float():
+        exact = network(batches[0])
+    for wide in ((), allowed, allowed[::2]):
+        apply(network, observed, "minmax", wide)
+        errors.append((network(batches[0]) - exact).norm())
+    assert errors[1] < errors[2] < errors[0]
+    graph = Graph.from_arrays(network.to_graph().to_arrays())
+    assert graph.wide >= set(wide) and Network.from_graph(graph).affines() == graph.affines
+    expected, found = in_every_format(graph, feeds, tmp_path)
+    assert min((vectors * expected).sum(1).min() for vectors in found.values()) > 0.98
 
 
 @given(st.permutations(range(4)), st.integers(0, 3), st.integers(0, 1), st.integers(1, 2))

@@ -62,7 +62,13 @@ def test_queries_in_any_layout_give_the_same_results(gallery):
     exact = queries.astype(np.float32)
     unaligned = np.frombuffer(b"x" + exact.tobytes(), np.float32, offset=1).reshape(exact.shape)
     with Index.open(path) as index:
-        for given in (exact, unaligned, exact.astype(">f4"), np.asfortranarray(exact), exact.tolist()):
+        for given in (
+            exact,
+            unaligned,
+            exact.astype(">f4"),
+            np.asfortranarray(exact),
+            exact.tolist(),
+        ):
             np.testing.assert_array_equal(index.search(given), expected[0])
         np.testing.assert_array_equal(index.search(exact[3])[1][0], expected[0][1][3])
         assert index.search(exact[:0])[1].shape == (0, 10)

@@ -1,0 +1,22 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from clipdiet.cli import options, tables
+from clipdiet.cli.console import print_json, running
+from clipdiet.pipeline.devices import devices
+
+
+def command(
+    bundle: Annotated[str | None, Argument(help="A bundle, a run or starter to try.")] = None,
+    device: Annotated[list[str] | None, Option(help="Only this one. May be repeated.")] = None,
+    json: options.Json = False,
+) -> None:
+    """List the device profiles, or say how a bundle fits each."""
+    with running(json):
+        found = devices(bundle, device or ())
+    if json:
+        return print_json(found)
+    if bundle:
+        return tables.findings(found.findings)
+    tables.table([[p.name, p.format, p.description] for p in found.profiles])

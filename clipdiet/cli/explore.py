@@ -1,0 +1,42 @@
+from typing import Annotated
+
+from typer import Option
+
+from clipdiet.cli import options, tables
+from clipdiet.cli.console import print_json, running, say
+
+
+def command(
+    data: options.Folders,
+    device: options.Device = None,
+    budget_ms: Annotated[float | None, Option(help="For one photo. Default: the device's.")] = None,
+    backbone: Annotated[list[str] | None, Option(help="A timm model. May be repeated.")] = None,
+    depth: Annotated[list[float] | None, Option(help="A share of its blocks. Likewise.")] = None,
+    size: Annotated[list[int] | None, Option(help="Pixels a side. Likewise.")] = None,
+    teacher: options.Teacher = None,
+    json: options.Json = False,
+) -> None:
+    """Try backbones, depths and resolutions against a device's budget, before training."""
+    with running(json):
+        from clipdiet.pipeline import explore as tool
+
+        found = tool.explore(
+            data,
+            device,
+            budget_ms,
+            backbones=backbone or tool.BACKBONES,
+            depths=depth or tool.DEPTHS,
+            sizes=size or tool.SIZES,
+            teacher=teacher or tool.DEFAULT_TEACHER,
+        )
+    if json:
+        return print_json(found)
+    tables.skipped(found.skipped)
+    rows = [["", "backbone", "backbone_depth", "image_size", "MB", "ms", "Probe"]]
+    for c in found.candidates:
+        time = f"{c.milliseconds:.1f}, {c.how}" if c.milliseconds else ""
+        shape = [c.backbone, f"{c.backbone_depth:g}", str(c.image_size), f"{c.megabytes:.1f}", time]
+        rows.append(["*" * c.on_frontier, *shape, c.faults[0] if c.faults else f"{c.score:.3f}"])
+    tables.table(rows)
+    say(f"* is the frontier, by a probe on {found.photos} photos.")
+    say("To train one, put its three named fields in a recipe.")

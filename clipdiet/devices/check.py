@@ -1,0 +1,36 @@
+"""Hold a graph to a profile's lists and budgets, which needs neither weights nor a compiler."""
+
+from collections import Counter
+from collections.abc import Container, Iterator
+
+from clipdiet.devices.profile import Profile
+from clipdiet.quant.graph import Topology
+from clipdiet.runtime.manifest import Finding
+
+
+def check(
+    topology: Topology, profile: Profile, tower: str, wide: Container[str] = ()
+) -> Iterator[Finding]:
+    missing = Counter(
+        f"{node.op} in {kind}"
+        for node in topology.nodes
+        if node.op != "constant"
+        and node.op not in getattr(profile.operators, kind := topology.type_of(node, wide))
+    )
+    listed = ", ".join(f"{name} ({count})" for name, count in missing.items())
+    summary = f"it does not run {listed}" if missing else "it runs every operator"
+    yield Finding(profile.name, tower, "operators", "checked", not missing, summary)
+    yield within(profile, tower, "size", "checked", topology.weight_bytes / 1e6, "MB")
+    if profile.gigamacs:
+        time = topology.multiplications / profile.gigamacs / 1e6
+        yield within(profile, tower, "latency", "estimated", time, "ms")
+
+
+def within(
+    profile: Profile, tower: str, subject: str, how: str, value: float, unit: str
+) -> Finding:
+    """`value` against the profile's budget in that unit, if it has one."""
+    budget = profile.budget
+    limit = {"MB": budget.megabytes, "ms": budget.milliseconds, "KB": budget.sram_kilobytes}[unit]
+    summary = f"{value:.4g} {unit}" + (f", of {limit:g} allowed" if limit else "")
+    return Finding(profile.name, tower, subject, how, value <= (limit or value), summary, value)

@@ -1,0 +1,50 @@
+"""Compile for Qualcomm Hexagon with onnxruntime-qnn, and run the result in its emulator."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import onnx
+
+from clipdiet.devices.profile import Profile
+from clipdiet.errors import MissingExtra
+from clipdiet.runtime.backends import NO_FALLBACK, QNN, Accelerator, Runner, onnx_session
+from clipdiet.runtime.manifest import LOWEST_INEXACT_COSINE, Finding
+
+
+def require() -> None:
+    if not find_spec("onnxruntime_qnn"):
+        raise MissingExtra('compiling for Hexagon needs the npu extra: pip install ".[npu]"')
+
+
+def compile_model(
+    model: Path, profile: Profile, tower: str, output: Path, cosine: Callable[[Runner], float]
+) -> list[Finding]:
+    """The compiled file goes into the folder `output`. `cosine` holds it to the simulation."""
+    require()
+    target = Accelerator(QNN, {key: str(value) for key, value in vars(profile.qnn).items()})
+    compiled = output / model.name
+    context = {"enable": "1", "embed_mode": "1", "file_path": str(compiled)}
+    settings = NO_FALLBACK | {f"ep.context_{key}": value for key, value in context.items()}
+    try:
+        onnx_session(model.read_bytes(), None, target, settings)
+        session = onnx_session(compiled.read_bytes(), None, target, NO_FALLBACK)
+    except Exception as error:  # onnxruntime's errors share no base.
+        reason = str(error).strip().rpartition(" : ")[2]
+        return [Finding(profile.name, tower, "placement", "compiled", False, reason)]
+    nodes = [node.op_type for node in onnx.load(compiled).graph.node]
+    summary = f"{nodes.count('EPContext')} partition, with CPU fallback off"
+    lowest = cosine(Runner(lambda feed: session.run(None, feed)[0]))
+    agreement = f"cosine {lowest:.4f} with the simulation"
+    return [
+        Finding(profile.name, tower, "placement", "compiled", nodes == ["EPContext"], summary),
+        Finding(
+            profile.name,
+            tower,
+            "output",
+            "emulated",
+            lowest >= LOWEST_INEXACT_COSINE,
+            agreement,
+            lowest,
+        ),
+    ]

@@ -1,0 +1,45 @@
+"""`clipdiet devices`: the profiles, and how a bundle fits each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from clipdiet import progress
+from clipdiet.devices.profile import Profile, load_profile, profile_files
+from clipdiet.runtime.manifest import SUFFIXES, Finding
+from clipdiet.storage import StrPath
+
+
+@dataclass(frozen=True)
+class Devices:
+    profiles: tuple[Profile, ...]
+    findings: tuple[Finding, ...]
+
+
+def devices(bundle: StrPath | None = None, names: Sequence[StrPath] = ()) -> Devices:
+    """All profiles, or those in `names`. Findings on a `bundle` need `.[build]`."""
+    profiles = tuple(map(load_profile, names or profile_files()))
+    return Devices(profiles, _findings(bundle, profiles) if bundle else ())
+
+
+def _findings(source: StrPath, profiles: Sequence[Profile]) -> tuple[Finding, ...]:
+    from clipdiet.export.bundle import Contents
+    from clipdiet.export.formats import file_format
+    from clipdiet.export.verify import golden_feeds
+    from clipdiet.export.witness import examine, require_compiler
+    from clipdiet.pipeline.run import open_student
+
+    for profile in profiles:
+        require_compiler(profile)
+    contents, findings = Contents.read(open_student(source)), list[Finding]()
+    graphs, feeds = contents.towers.graphs, golden_feeds(contents.towers, contents.tokenizer)
+    with TemporaryDirectory() as scratch, progress.task("Compiling", len(profiles)) as advance:
+        folder = Path(scratch)
+        for kind in {profile.format for profile in profiles if profile.vela or profile.qnn}:
+            for tower, graph in graphs.items():
+                file_format(kind).write(graph, folder / (tower + SUFFIXES[kind]))
+        for number, profile in enumerate(profiles):
+            findings += examine(folder, graphs, feeds, profile, folder / str(number))
+            advance(1)
+    return tuple(findings)

@@ -1,0 +1,39 @@
+"""`clipdiet drift`: whether new photos fall outside a bundle's activation ranges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from clipdiet.calibration.sensitivity import Layer, clipping
+from clipdiet.data.folders import read_folders
+from clipdiet.export.bundle import Contents
+from clipdiet.pipeline.run import open_student
+from clipdiet.pipeline.samples import photo_batches, read_pixels
+from clipdiet.quant.network import Network
+from clipdiet.runtime.encoder import Skipped
+from clipdiet.storage import StrPath, as_paths
+
+# About what rounding to 8 bits costs in all.
+LIMIT = 0.003
+
+_MOST_PHOTOS, _LISTED = 256, 5
+
+
+@dataclass(frozen=True)
+class Drift:
+    drifted: bool
+    photos: int
+    error: float
+    """The mean 1 - cosine that clipping alone costs."""
+    layers: tuple[Layer, ...]
+    """Those with the largest shares of their values outside their ranges."""
+    skipped: tuple[Skipped, ...]
+
+
+def drift(bundle: StrPath, data: StrPath | Sequence[StrPath]) -> Drift:
+    student = open_student(bundle)
+    samples, skipped = read_folders(as_paths(data))
+    pixels = read_pixels(samples, student.manifest.image_size, _MOST_PHOTOS, skipped)
+    network = Network.from_graph(Contents.read(student).towers.image)
+    error, layers = clipping(network, photo_batches(pixels))
+    worst = tuple(layer for layer in layers[:_LISTED] if layer.value)
+    return Drift(error > LIMIT, len(pixels), round(error, 6), worst, tuple(skipped))

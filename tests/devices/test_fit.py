@@ -1,0 +1,134 @@
+"""Profiles, and the real compilers as witnesses."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper
+from torch import nn
+
+from clipdiet.calibration.ranges import calibrate
+from clipdiet.devices import half, qnn
+from clipdiet.devices.profile import load_profile, profile_files
+from clipdiet.distill.recipe import load_recipe
+from clipdiet.distill.student import pixel_input
+from clipdiet.errors import CheckFailed, InputError
+from clipdiet.export import tflite_file
+from clipdiet.export.verify import verify
+from clipdiet.export.witness import examine
+from clipdiet.pipeline.build import build
+from clipdiet.pipeline.devices import devices
+from clipdiet.pipeline.export import export
+from clipdiet.quant.graph import Affine, Input
+from clipdiet.quant.lower import lower
+from clipdiet.runtime.manifest import Bundle
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)
+
+
+def test_the_starter_fits_every_device():
+    found = devices("starter")
+    assert len(found.profiles) == 8 and [f for f in found.findings if not f.passed] == []
+    placed = {(f.device, f.tower) for f in found.findings if f.subject == "placement"}
+    compiled = ("ethos-u55", "ethos-u65", "ethos-u85", "hexagon")
+    assert placed == {(device, tower) for device in compiled for tower in ("image", "text")}
+    emulated = [f.value for f in found.findings if f.how == "emulated"]
+    assert len(emulated) == 2 and min(emulated) >= 0.98
+
+
+def test_export_keeps_the_compiled_files(tmp_path):
+    exported = export("starter", tmp_path / "b", device="Ethos-U55")
+    manifest = Bundle.open(tmp_path / "b").manifest
+    assert exported.formats == ("tflite",) and manifest.findings == exported.findings
+    assert b"ethos-u" in Bundle.open(tmp_path / "b").read("ethos-u55/image.tflite")
+    assert verify(tmp_path / "b").ok and "on the NPU" in (tmp_path / "b.html").read_text()
+    with pytest.raises(InputError, match="needs tflite"):
+        export("starter", tmp_path / "c", "onnx", device="ethos-u55")
+
+
+@pytest.fixture(scope="module")
+def control():
+    """Ethos-U has no floating point, which LayerNorm needs."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 8, 8), nn.Flatten(), nn.LayerNorm(8), nn.Linear(8, 8))
+    network = lower(module, (Input("pixels", (8, 8, 3)),))
+    calibrate(network, [pixel_input(PIXELS)])
+    return network.to_graph()
+
+
+def test_an_unsupported_operator_fails_the_list_and_vela(control, tmp_path):
+    tflite_file.write(control, tmp_path / "image.tflite")
+    found = examine(
+        tmp_path, {"image": control}, {"image": []}, load_profile("ethos-u85"), tmp_path / "out"
+    )
+    failed = {f.subject: f.summary for f in found if not f.passed}
+    assert (
+        list(failed) == ["operators", "placement"] and "layer_norm in float" in failed["operators"]
+    )
+
+
+def test_an_unsupported_operator_fails_on_hexagon(tmp_path):
+    x, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, 4]) for n in "xy")
+    graph = helper.make_graph([helper.make_node("Hardmax", ["x"], ["y"])], "control", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnx.save(model, tmp_path / "image.onnx")
+    (tmp_path / "out").mkdir()
+    (finding,) = qnn.compile_model(
+        tmp_path / "image.onnx", load_profile("hexagon"), "image", tmp_path / "out", lambda run: 1
+    )
+    assert not finding.passed and "CPU" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("scale", "fault"), [(None, None), (1e-5, "the scale of conv0 is 1e-05"), (5, "the variance")]
+)
+def test_the_float16_audit(control, scale, fault):
+    changed = {"conv0": Affine(scale, 128)} if scale else {}
+    weights = {
+        n: replace(w, scales=w.scales * (scale or 1) ** 4) for n, w in control.weights.items()
+    }
+    graph = replace(control, affines=control.affines | changed)
+    graph = replace(graph, weights=weights) if scale == 5 else graph
+    finding = half.audit(graph, [{"pixels": PIXELS[:1]}], "device", "image")
+    assert finding.passed == (fault is None) and (fault or "of 65504") in finding.summary
+
+
+def test_a_student_that_cannot_fit_is_refused_before_training(sample_photos, tmp_path):
+    with pytest.raises(CheckFailed, match=r"ethos-u55.*layer_norm in float.*MB, of 4.*explore"):
+        build(sample_photos, tmp_path / "b", recipe=load_recipe(preset="small"), device="ethos-u55")
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_profile_of_the_user_s_and_its_budget(tmp_path, monkeypatch):
+    text = profile_files()["ethos-u55"].read_text().replace("milliseconds = 50", "milliseconds = 2")
+    (tmp_path / "Board.toml").write_text(text)
+    monkeypatch.setenv("CLIPDIET_DEVICES", str(tmp_path))
+    with pytest.raises(CheckFailed, match=r"board \(image latency: .* ms, of 2 allowed"):
+        export("starter", tmp_path / "b", device="board")
+    assert os.listdir(tmp_path) == ["Board.toml"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"tflite"', '"onnx"', "needs the format tflite"),
+        ('"conv"', '"convolution"', r"operators\.int8\.0"),
+        ("megabytes = 4", "megabytes = -4", r"budget\.megabytes"),
+        ("megabytes", "megabites", r"budget\.megabites"),
+        ("[budget]", "[budget", "not valid TOML"),
+        ('"Shared_Sram"', '"--help"', r"vela\.memory"),
+        ("[operators]", 'name = "../out"\n[operators]', "name"),
+    ],
+)
+def test_a_malformed_profile_names_its_field(tmp_path, old, new, cause):
+    (tmp_path / "p.toml").write_text(profile_files()["ethos-u55"].read_text().replace(old, new))
+    with pytest.raises(InputError, match=rf"p\.toml.*{cause}"):
+        load_profile(tmp_path / "p.toml")
+
+
+def test_an_unknown_device_lists_the_known():
+    with pytest.raises(InputError, match=r"no device 'ethos'.*ethos-u55"):
+        load_profile("ethos")

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from clipdiet.distill.presets import PRESETS
+from clipdiet.errors import InputError
+from clipdiet.pipeline.drift import drift
+from clipdiet.pipeline.explore import explore
+
+TINY = [PRESETS["tiny"].backbone]
+
+
+def test_the_frontier_holds_only_what_fits(patterns, toy_teacher):
+    shapes = dict(backbones=TINY, depths=[0.5, 1], sizes=[32, 224], teacher=toy_teacher)
+    found = explore(patterns, "ethos-u55", 5, **shapes).candidates
+    assert [c.milliseconds for c in found] == sorted(c.milliseconds for c in found)
+    assert {c.how for c in found} == {"estimated"} and found[0].backbone_depth == 0.5
+    assert "latency" in found[-1].faults[0] and found[-1].score is None
+    scores = [c.score for c in found if c.on_frontier]
+    assert scores == sorted(scores) and scores[-1] == max(c.score or 0 for c in found) > 0.1
+
+
+def test_what_cannot_be_explored_says_what_to_do(patterns, sample_photos, toy_teacher):
+    shapes = dict(backbones=TINY, depths=[1], sizes=[32], teacher=toy_teacher)
+    with pytest.raises(InputError, match=r"no tower fits.*Raise the budget"):
+        explore(patterns, budget_ms=1e-6, **shapes)
+    with pytest.raises(InputError, match="bench --save-profile"):
+        explore(patterns, "raspberry-pi", **shapes)
+    with pytest.raises(InputError, match="needs 50 different scenes"):
+        explore(sample_photos, **shapes)
+
+
+def test_ordinary_photos_have_not_drifted_and_noise_has(sample_photos, tmp_path):
+    for i in range(4):
+        noise = 255 * np.random.default_rng(i).integers(0, 2, (112, 112, 3), np.uint8)
+        Image.fromarray(noise.repeat(2, 0).repeat(2, 1)).save(tmp_path / f"{i}.png")
+    usual, strange = (drift("starter", folder) for folder in (sample_photos, tmp_path))
+    assert (usual.drifted, strange.drifted) == (False, True) and strange.layers[0].value > 0.01
