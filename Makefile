@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SETUP := pyproject.toml setup.py clipdiet/runtime/_native.c $(wildcard native/*)
 
-.PHONY: demo test lint fuzz
+.PHONY: demo test lint fuzz board
 
 demo: .venv/.demo
 	$(BIN)/clipdiet demo $(if $(DATA),"$(DATA)")
@@ -18,6 +18,16 @@ lint: .venv/.test
 
 fuzz: .venv/.test
 	$(BIN)/pytest tests/native -k fuzzed --fuzz-rounds 200000
+
+# The aarch64 wheel and all that it needs, for a board with no compiler and no network.
+BOARD_PYTHON ?= 3.11
+board: | $(BIN)/pip
+	CLIPDIET_REQUIRE_KERNEL=1 _PYTHON_HOST_PLATFORM=manylinux_2_17_aarch64 \
+	CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared" \
+	    $(BIN)/pip wheel --no-deps --wheel-dir dist/board .
+	$(BIN)/pip download --dest dist/board --only-binary :all: --python-version $(BOARD_PYTHON) \
+	    $(foreach glibc,17 24 26 27 28,--platform manylinux_2_$(glibc)_aarch64) \
+	    --platform manylinux2014_aarch64 dist/board/clipdiet-*_aarch64.whl
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

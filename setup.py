@@ -1,5 +1,6 @@
 """The C search kernel. It is optional: without a compiler, the NumPy reference serves."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ setup(
             depends=[path.as_posix() for path in Path("native").glob("*.h")],
             extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-g0"],
             py_limited_api=True,
-            optional=True,
+            optional=not os.environ.get("CLIPDIET_REQUIRE_KERNEL"),
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -217,8 +217,11 @@ cd_status cd_index_search(cd_index *index, const float *queries, size_t count, s
     }
     size_t shortlist = options.shortlist;
     if (!shortlist && live <= SCORED_IN_FULL) shortlist = (size_t)live;
-    if (!shortlist)
-        shortlist = 20 + 5 * k + (size_t)(live < 800000 ? live / 200 : 3800 + live / 4000);
+    if (!shortlist) {
+        size_t large = 80 + 8 * k + (size_t)(live < 800000 ? live / 200 : 3800 + live / 4000);
+        size_t small = live / 90 > 20 + 10 * k ? (size_t)(live / 90) : 20 + 10 * k;
+        shortlist = small < large ? small : large;
+    }
     shortlist = shortlist < k ? k : shortlist;
     shortlist = shortlist <= live ? shortlist : live ? (size_t)live : 1;
     double probe =

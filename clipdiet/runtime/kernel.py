@@ -101,7 +101,8 @@ def _effort(
 ) -> tuple[int, int]:
     """The length of the shortlist, and the number of partitions to read."""
     if shortlist is None:
-        usual = 20 + 5 * k + min(live // 200, 3800 + live // 4000)
+        usual = 80 + 8 * k + min(live // 200, 3800 + live // 4000)
+        usual = min(usual, max(20 + 10 * k, live // 90))
         shortlist = live if live <= _SCORED_IN_FULL else usual
     shortlist = max(1, min(max(shortlist, k), live))
     if probe is None:
