@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from embeddings import machine, print_table
-from speed import race
+from speed import race_calls
 
 from clipdiet.distill.teacher import Teacher
 from clipdiet.runtime.backends import open_onnx
@@ -27,7 +27,7 @@ def main() -> None:
     for bundle in map(Bundle.open, parser.parse_args().bundles):
         feed = {"pixels": rng.integers(0, 256, bundle.manifest.image.inputs[0].shape, np.uint8)}
         runs[bundle.manifest.origin.preset] = partial(open_onnx(bundle.read("image.onnx"), 1), feed)
-    times = race([lambda _, run=run: run() for run in runs.values()], [photo] * 10)
+    times = race_calls(list(runs.values()))
     rows = [
         [name, f"{t / 1e3:.1f}", f"{times[0] / t:.1f}"] for name, t in zip(runs, times, strict=True)
     ]

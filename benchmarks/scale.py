@@ -105,7 +105,7 @@ def main() -> None:
                 if ids[-1] + 1 < total:  # The next batch is drawn while this one is written.
                     coming = drawer.submit(batch, int(ids[-1]) + 1, BATCH)
                 index.add_codes(ids, codes)
-            measure_search(index, data.test_captions[:: max(1, min(50, millions))])
+            measure_search(index, data.test_captions[7 :: max(1, min(50, millions))])
             measure_upkeep(index, data.photos)
 
 

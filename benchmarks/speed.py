@@ -30,9 +30,14 @@ def race(runners: list[Callable], batches: list[np.ndarray]) -> list[float]:
     return [1e6 * float(np.median(seen)) for seen in times]
 
 
+def race_calls(calls: list[Callable]) -> list[float]:
+    """The same for calls that take no query."""
+    return race([lambda _, call=call: call() for call in calls], [np.zeros(1)] * 10)
+
+
 def main() -> None:
     data = embeddings(arguments(__doc__).parse_args().data)
-    queries = data.test_captions[:: len(data.test_captions) // QUERIES].copy()
+    queries = data.test_captions[3 :: len(data.test_captions) // QUERIES].copy()
     codebook = train_codebook(data.photos, data.wide_queries)
     peer = faiss.index_factory(codebook.dim, "PQ128x4fs", faiss.METRIC_INNER_PRODUCT)
     peer.train(data.photos)
@@ -51,9 +56,7 @@ def main() -> None:
             runners = [partial(ours.search, k=10, threads=1), partial(peer.search, k=10)]
             recalls = [agreement(runner(queries)[1], exact.I).mean() for runner in runners]
             scanned = np.ones(size * codebook.scan_bytes // 8, np.int64)
-            (reading,) = race(
-                [lambda _, words=scanned: np.bitwise_or.reduce(words)], [queries[:1]] * 20
-            )
+            (reading,) = race_calls([partial(np.bitwise_or.reduce, scanned)])
             for batch in (1, BATCH):
                 us, them = race(runners, np.split(queries, len(queries) // batch))
                 times = [f"{us:.0f}", f"{them:.0f}", f"{them / us:.2f}", f"{reading:.0f}"]

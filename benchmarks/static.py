@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from embeddings import WORK, arguments, embeddings, machine, print_table
 from onnxruntime import quantization as peer
-from speed import race
+from speed import race_calls
 from student import pixels_of
 
 from clipdiet.data.metrics import recall_both_ways
@@ -51,9 +51,10 @@ class Tower(torch.nn.Module):
 
 class Reader(peer.CalibrationDataReader):
     def __init__(self, feeds: list[dict]) -> None:
-        self.get_next = partial(next, iter(feeds), None)
+        self.feeds = iter(feeds)
 
-    def get_next(self) -> None: ...
+    def get_next(self) -> dict | None:
+        return next(self.feeds, None)
 
 
 def real(photo: np.ndarray) -> dict:
@@ -79,10 +80,8 @@ def main() -> None:
     towers["clipdiet"] = ours, lambda photo: {"pixels": photo[None]}, offset
 
     photos, rows, wanted = pixels_of(data / "flickr8k/test", size), [], None
-    calls = [lambda _, run=run, x=feed(photos[0]): run(x) for run, feed, _ in towers.values()]
-    for (name, (run, feed, zero)), time in zip(
-        towers.items(), race(calls, [[0]] * 20), strict=True
-    ):
+    calls = [partial(run, feed(photos[0])) for run, feed, _ in towers.values()]
+    for (name, (run, feed, zero)), time in zip(towers.items(), race_calls(calls), strict=True):
         found = unit(np.concatenate([run(feed(x)) for x in photos], dtype="f") - zero)
         wanted = found if wanted is None else wanted
         recall = recall_both_ways(found, teacher.test_captions, teacher.owners)[0].r5

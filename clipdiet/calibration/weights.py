@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from clipdiet.quant.graph import CEILINGS, Operator, Topology
-from clipdiet.quant.network import Conv, Network
+from clipdiet.quant.layers import Conv
+from clipdiet.quant.network import Network
 
 Batches = Sequence[Mapping[str, Tensor]]
 

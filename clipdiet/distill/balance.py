@@ -7,17 +7,22 @@ take it off along the direction that all texts share, so a plain dot product is 
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clipdiet import progress
+from clipdiet.distill.corpus import APT, Corpus
+from clipdiet.distill.ledger import Kind
 from clipdiet.distill.optimizer import Optimizer, is_matrix
+from clipdiet.distill.rows import Positions
 from clipdiet.quant.graph import Node, Topology
 from clipdiet.quant.network import Network
 
 _NARROW, _WIDE = 96, 768
 _BATCH, _RATE, _PASSES = 256, 0.01, 10
+_PHOTOS, _SENTENCES, _PROMPTS = 16_000, 24_000, 8000
 _SAMPLES_A_PHOTO, _MOST_SAMPLES = 8, 64_000
 
 
@@ -39,6 +44,15 @@ def head_of(topology: Topology) -> Node:
     """The layer that gives the embedding before it is balanced, which is what the losses see."""
     last = topology.output
     return topology.by_name[last.inputs[0]] if last.op == "add" else last
+
+
+def typical(corpus: Corpus, rng: np.random.Generator) -> tuple[Positions, Positions]:
+    """Training photos and texts. Few prompts name anything that a photo shows, so only apt ones."""
+    photos = rng.permutation(corpus.train)[:_PHOTOS]
+    written = np.concatenate([corpus.ledger.where(kind) for kind in (Kind.CAPTION, Kind.SENTENCE)])
+    apt = np.unique(corpus.apt_texts[photos][:, : APT // 2])
+    texts = [rng.permutation(written)[:_SENTENCES], rng.permutation(apt)[:_PROMPTS]]
+    return photos, np.concatenate(texts)
 
 
 def fit_balance(

@@ -15,7 +15,8 @@ from clipdiet.distill.corpus import Corpus
 from clipdiet.distill.hints import Adapters
 from clipdiet.distill.rows import Positions, Rows, chunks
 from clipdiet.distill.student import TextTower, pixel_input
-from clipdiet.quant.network import Conv, Network
+from clipdiet.quant.layers import Conv
+from clipdiet.quant.network import Network
 
 # On a CPU, small chunks keep the activations in the cache.
 _CHUNK = 16

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from clipdiet import progress
 from clipdiet.calibration.ranges import calibrate
 from clipdiet.calibration.weights import equalize, round_weights
-from clipdiet.distill.balance import fit_balance, head_of
+from clipdiet.distill.balance import fit_balance, head_of, typical
 from clipdiet.distill.batches import Batches
 from clipdiet.distill.cluster import Cluster
-from clipdiet.distill.corpus import APT, Corpus
+from clipdiet.distill.corpus import Corpus
 from clipdiet.distill.frozen import Frozen, cut_at
 from clipdiet.distill.hints import Adapters
-from clipdiet.distill.ledger import Kind
 from clipdiet.distill.losses import discriminator
 from clipdiet.distill.recipe import Losses, Recipe, Stage
 from clipdiet.distill.rows import Rows, chunks
@@ -38,7 +37,6 @@ FLOAT_FILE = "float.pt"
 _CALIBRATION_TEXTS = 2048
 _SAMPLE = 4096
 _MATCH_ALONE = Losses(match=100, text_match=0, ranking=0, pairs=0, hard_negatives=0)
-_BALANCE_PHOTOS, _BANK = 16_000, 24_000
 
 
 @dataclass(frozen=True)
@@ -133,23 +131,14 @@ class Stages:
         student, corpus, recipe = self.student.eval(), self.corpus, self.recipe
         if not recipe.balance:
             return
-        rng, features = np.random.default_rng(recipe.seed), self._features()
+        features = self._features()
 
         def work() -> dict[str, Tensor]:
-            photos = rng.permutation(corpus.train)[:_BALANCE_PHOTOS]
-            # Few prompts name anything that a photo shows, so the apt ones stand for them all.
-            written = np.concatenate(
-                [corpus.ledger.where(k) for k in (Kind.CAPTION, Kind.SENTENCE)]
-            )
-            apt = np.unique(corpus.apt_texts[photos][:, : APT // 2])
-            at = np.concatenate(
-                [rng.permutation(written)[:_BANK], rng.permutation(apt)[: _BANK // 3]]
-            )
-            texts = student.encode_tokens(
-                *(x[at].astype(np.int32) for x in (corpus.ids, corpus.lengths))
-            )
-            inputs = torch.from_numpy(features[photos]).flatten(1).float(), torch.from_numpy(texts)
-            fit_balance(student.image, *inputs, recipe.balance, recipe.losses.temperature)
+            photos, at = typical(corpus, np.random.default_rng(recipe.seed))
+            tokens = (rows[at].astype(np.int32) for rows in (corpus.ids, corpus.lengths))
+            texts = torch.from_numpy(student.encode_tokens(*tokens))
+            sample = torch.from_numpy(features[photos]).flatten(1).float()
+            fit_balance(student.image, sample, texts, recipe.balance, recipe.losses.temperature)
             return student.state_dict()
 
         student.load_state_dict(self.cluster.first(work))
@@ -212,17 +201,13 @@ class Stages:
         if not stage.epochs:
             return None
         self._features()
-        sides: dict[str, Side] = dict.fromkeys(
-            roles, Fixed(self._photo_vectors(self.student.image))
-        )
-        return self._fit(name, stage, sides | {"texts": self._texts(True)}, title)
+        photos: Side = Fixed(self._photo_vectors(self.student.image))
+        sides = dict.fromkeys(roles, photos) | {"texts": self._texts(True)}
+        return self._fit(name, stage, sides, title)
 
     def _fit_image(self, name: str, stage: Stage, with_text: bool, title: str) -> Curve | None:
-        network, corpus, regress = (
-            self.student.image,
-            self.corpus,
-            name == "head" and self.plan.fresh,
-        )
+        network, corpus = self.student.image, self.corpus
+        regress = name == "head" and self.plan.fresh
         if not (stage.epochs or regress):
             return None
         last, cut = head_of(network.topology), cut_at(network.topology, stage.depth)

@@ -153,12 +153,23 @@ def command(patterns, toy_teacher, tmp_path_factory):
         + "".join(f"{stage}.epochs = 0\n" for stage in ("image", "retext"))
     )
     options = ["--from", "none", "--teacher", toy_teacher, "--recipe", recipe, "--json"]
-    return ["-m", "clipdiet", "distill", patterns, *options, "-o"]
+    return [patterns, *options]
 
 
 def test_two_processes_that_are_killed_midway_train_as_one_does(command, tmp_path):
     two = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    two += ["--local-addr", "127.0.0.1", *command, tmp_path / "two"]
+    two += [
+        "--local-addr",
+        "127.0.0.1",
+        "-m",
+        "clipdiet",
+        "build",
+        *command,
+        "--run",
+        tmp_path / "two",
+    ]
+    two += ["-o", tmp_path / "bundle", "--format", "onnx"]
+    one = [sys.executable, "-m", "clipdiet", "distill", *command, "-o", tmp_path / "one"]
     environment = os.environ | {"CLIPDIET_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(two, env=environment) as first:
         while first.poll() is None and not (tmp_path / "two/work/tune.ckpt").exists():
@@ -168,10 +179,12 @@ def test_two_processes_that_are_killed_midway_train_as_one_does(command, tmp_pat
             os.kill(process, signal.SIGKILL)
     assert not Run(tmp_path / "two").finished
     shutil.rmtree(tmp_path / "cache")
-    resumed, alone = (
+    built, alone = (
         json.loads(subprocess.run(x, env=environment, check=True, stdout=subprocess.PIPE).stdout)
-        for x in (two, [sys.executable, *command, tmp_path / "one"])
+        for x in (two, one)
     )
+    assert built["verification"]["ok"]
     for stage in ("head", "text", "tune"):
-        ours, theirs = (run["validation_losses"][stage] for run in (resumed, alone))
+        ours = Run.open(tmp_path / "two").result().validation_losses[stage]
+        theirs = alone["validation_losses"][stage]
         assert ours == pytest.approx(theirs, rel=0.01) and theirs[-1] != theirs[0]
