@@ -22,7 +22,7 @@ from clipdiet.pipeline.run import Run
 from clipdiet.pipeline.verify import verify
 from clipdiet.quant.towers import Towers
 from clipdiet.runtime import Model
-from clipdiet.runtime.encoder import Vectors
+from clipdiet.runtime.encoder import Vectors, unit
 from clipdiet.runtime.pixels import Pixels, load_many
 
 WORDING = "there is a {} here"
@@ -34,13 +34,16 @@ def pixels_of(folder: Path, size: int, most: int = 10**6) -> Pixels:
     return np.stack(list(load_many(paths, size)))
 
 
+def classes(data: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The Caltech names, and each test photo's."""
+    samples = read_folders([data / "caltech101/test"])[0]
+    return np.unique([sample.label.replace("_", " ") for sample in samples], return_inverse=True)
+
+
 def accuracy(data: Path, model: Model, exact: Student) -> None:
     teacher, size = embeddings(data), model.image_size
-    flickr, caltech = (
-        read_folders([data / name / "test"])[0] for name in ("flickr8k", "caltech101")
-    )
-    captions = [text for sample in flickr for text in sample.captions]
-    labels, truth = np.unique([s.label.replace("_", " ") for s in caltech], return_inverse=True)
+    captions = [text for s in read_folders([data / "flickr8k/test"])[0] for text in s.captions]
+    labels, truth = classes(data)
     prompts = [CLASS_PROMPT.format(label) for label in labels]
     pixels = [pixels_of(data / name / "test", size) for name in ("flickr8k", "caltech101")]
     photos = {
@@ -83,15 +86,16 @@ def int8_error(data: Path, run: Run, model: Model, exact: Student, sentences: li
     print_table(["INT8 error", "Image tower", "Text tower"], rows)
 
 
-def words(model: Model, sentences: list[str]) -> None:
-    """How often the teacher, hearing the student's embedding of a word, picks that word."""
+def words(data: Path, model: Model, sentences: list[str]) -> None:
+    """Words that no caption holds: which word the teacher hears, and which photos they name."""
     text, things, taught = " ".join(sentences).lower(), wordnet.things(), Recipe().nouns
     used, whole = set(re.findall(r"[a-z]+", text)), vocabulary.whole_words()
     imagenet = {name.lower() for name in open_clip.IMAGENET_CLASSNAMES}
+    everyday = Path(__file__).with_name("words.txt").read_text().split()
+    rare = sorted((word for word in things if word in whole), key=whole.get)
     lists = {
-        "Everyday words in no caption": sorted(
-            (word for word in things if word in whole and word not in used), key=whole.get
-        )[:500],
+        "Everyday words in no caption": [word for word in everyday if word not in used],
+        "Rare words in no caption": [word for word in rare if word not in used][:500],
         "Names in no training text": [
             name
             for name in spread(things[taught:], 600)
@@ -101,9 +105,22 @@ def words(model: Model, sentences: list[str]) -> None:
     teacher, rows = Teacher(), []
     for title, names in lists.items():
         asked, own = [WORDING.format(name) for name in names], np.arange(len(names))
-        found = recall(ranks(model.encode_texts(asked), teacher.encode_texts(asked), own, own))
-        rows.append([title, len(names), ", ".join(spread(names, 5)), found.r1, found.r5])
+        # Less their mean, which is the wording's.
+        ours, theirs = (
+            unit(x - x.mean(0)) for x in (m.encode_texts(asked) for m in (model, teacher))
+        )
+        found = recall(ranks(ours, theirs, own, own))
+        rows.append([title, len(names), ", ".join(spread(names, 4)), found.r1, found.r5])
     print_table(["List", "Words", "Such as", "First", "Among 5"], rows)
+
+    labels, truth = classes(data)
+    absent = np.array([not set(re.findall(r"[a-z]+", x.lower())) <= used for x in labels])
+    photos, asked = embeddings(data).objects[absent[truth]], [*map(CLASS_PROMPT.format, labels)]
+    for name, tower in (("student", model), ("teacher", teacher)):
+        found = ranks(
+            photos, tower.encode_texts(asked), truth[absent[truth]], np.arange(len(labels))
+        )
+        print(f"{absent.sum()} classes in no caption, {name}'s text: top-1 {recall(found).r1}\n")
 
 
 def parity(data: Path, bundle: Path, sentences: list[str]) -> None:
@@ -135,7 +152,7 @@ def main() -> None:
     print(f"{options.preset}: {model.manifest.parameters:,} parameters\n")
     accuracy(data, model, exact)
     int8_error(data, run, model, exact, sentences)
-    words(model, sentences)
+    words(data, model, sentences)
     parity(data, bundle, sentences)
 
 
