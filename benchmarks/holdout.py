@@ -12,6 +12,16 @@ from clipdiet.pipeline.evaluate import CLASS_PROMPT
 from clipdiet.runtime.encoder import Vectors
 
 
+def link(samples: list[Sample], folder: Path) -> Path:
+    """A folder of these photos with their captions, and without their labels."""
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        for number, sample in enumerate(samples):
+            (folder / f"{number}{sample.path.suffix}").symlink_to(sample.path.resolve())
+            (folder / f"{number}.txt").write_text("\n".join(sample.captions), "utf-8")
+    return folder
+
+
 @dataclass(frozen=True)
 class Holdout:
     """1,000 captioned photos, then about 570 of objects. `train` has none of them, and no label."""
@@ -28,12 +38,7 @@ class Holdout:
         )
         held = cls(WORK / f"train-{most}", flickr[::6], caltech[::4])
         del flickr[::6], caltech[::4]
-        if held.train.exists():
-            return held
-        held.train.mkdir(parents=True)
-        for number, sample in enumerate(spread(flickr + caltech + variety, most)):
-            (held.train / f"{number}{sample.path.suffix}").symlink_to(sample.path.resolve())
-            (held.train / f"{number}.txt").write_text("\n".join(sample.captions), "utf-8")
+        link(spread(flickr + caltech + variety, most), held.train)
         return held
 
     @property

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from embeddings import machine, print_table
+from onnxruntime.quantization import quantize_dynamic
 from speed import race_calls
 
 from clipdiet.distill.teacher import Teacher
@@ -24,6 +25,9 @@ def main() -> None:
         file, example = Path(folder, "teacher.onnx"), (torch.tensor(photo),)
         torch.onnx.export(teacher.model.visual, example, file, input_names=["pixels"], dynamo=False)
         runs = {"teacher, float": partial(open_onnx(file.read_bytes(), 1), {"pixels": photo})}
+        quantize_dynamic(file, file, op_types_to_quantize=["MatMul"])
+        peer = open_onnx(file.read_bytes(), 1)
+        runs["teacher, `quantize_dynamic`"] = partial(peer, {"pixels": photo})
     for bundle in map(Bundle.open, parser.parse_args().bundles):
         feed = {"pixels": rng.integers(0, 256, bundle.manifest.image.inputs[0].shape, np.uint8)}
         runs[bundle.manifest.origin.preset] = partial(open_onnx(bundle.read("image.onnx"), 1), feed)

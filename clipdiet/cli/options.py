@@ -30,7 +30,7 @@ Start = Annotated[
 Texts = Annotated[Path | None, Option(help="A file of queries like your users', one a line.")]
 RecipeFile = Annotated[Path | None, Option("--recipe", help="A TOML file of training settings.")]
 Preset = Annotated[
-    Literal["tiny", "small"] | None, Option(help="The student's size. tiny by default.")
+    Literal["tiny", "small", "full"] | None, Option(help="The student's size. tiny by default.")
 ]
 Teacher = Annotated[str | None, Option(help="An open_clip model, as ARCHITECTURE/TAG.")]
 Backbone = Annotated[str | None, Option(help="A timm model, with --from none.")]

@@ -94,7 +94,7 @@ def image_network(
             f"backbone {backbone} is not supported at {size} pixels: {reason}. {other_size} a "
             "MobileNet, an EfficientNet, a MobileViT or a plain ViT."
         ) from error
-    _fold_normalisation(network, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+    fold_normalisation(network, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     return network
 
 
@@ -110,7 +110,7 @@ def _shorten(model: Any, size: int, depth: float) -> None:
 
 
 @torch.no_grad()
-def _fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[float]) -> None:
+def fold_normalisation(network: Network, mean: tuple[float], deviation: tuple[float]) -> None:
     """Make the first convolution take pixels as `PIXELS` gives them."""
     stem = network.conv(network.topology.readers["pixels"][0].name)
     means, deviations = (

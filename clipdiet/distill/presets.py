@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-PresetName = Literal["tiny", "small"]
+PresetName = Literal["tiny", "small", "full"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Preset:
     backbone_depth: float = 1.0
 
 
+# `full` is the teacher itself, and has its shape.
 PRESETS: dict[PresetName, Preset] = {
     "tiny": Preset("mobilenetv4_conv_small.e2400_r224_in1k", 224, 23_000, 96, 144, 896),
     "small": Preset("vit_small_patch14_dinov2.lvd142m", 126, 28_000, 160, 192, 1024),

@@ -45,6 +45,7 @@ class Plan:
     """Whether the student starts from a backbone, and not from a trained model."""
     train_text: bool
     keep_ranges: bool
+    calibrate_only: bool
 
 
 def keep_freed_memory() -> None:
@@ -59,7 +60,9 @@ def calibration_inputs(student: Student, corpus: Corpus, seed: int) -> dict[str,
     """Batches of training photos and training texts, as each tower takes them."""
     rng, tower = np.random.default_rng(seed), student.text
     photos = rng.permutation(corpus.train)[:CALIBRATION_PHOTOS]
-    texts = rng.permutation(corpus.training_texts)[:_CALIBRATION_TEXTS]
+    # A padded text costs as much as a photo.
+    count = CALIBRATION_PHOTOS if tower.padded else _CALIBRATION_TEXTS
+    texts = rng.permutation(corpus.training_texts)[:count]
     return {
         "image": [pixel_input(corpus.pixels[part]) for part in chunks(photos, 16)],
         "text": tower.batches(corpus.ids[texts], corpus.lengths[texts]),
@@ -90,6 +93,7 @@ class Stages:
             (self.int8, True),
         ]
         steps = {step.__name__: step for step, wanted in schedule if wanted}
+        steps = {"calibrate": self.calibrate} if plan.calibrate_only else steps
         saved, curves = self.folder / "stages.pt", {}
         if self.cluster.first(saved.exists):
             state, curves = torch.load(saved, weights_only=True)
@@ -145,7 +149,8 @@ class Stages:
 
     def calibrate(self) -> None:
         student = self.student.eval()
-        self.cluster.first(lambda: _save(student.state_dict(), self.folder / FLOAT_FILE))
+        if not self.plan.calibrate_only:
+            self.cluster.first(lambda: _save(student.state_dict(), self.folder / FLOAT_FILE))
 
         def work() -> dict[str, Tensor]:
             inputs = calibration_inputs(student, self.corpus, self.recipe.seed)

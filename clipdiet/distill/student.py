@@ -15,6 +15,7 @@ from clipdiet.quant.network import Network
 from clipdiet.quant.towers import Towers
 from clipdiet.runtime.encoder import Vectors
 from clipdiet.runtime.pixels import Pixels
+from clipdiet.runtime.tokens import CONTEXT_LENGTH
 
 
 def pixel_input(pixels: Pixels, device: torch.device | None = None) -> dict[str, Tensor]:
@@ -28,6 +29,8 @@ class TextTower(nn.Module):
         super().__init__()
         self.network, self.rows = network, rows
         self.table = nn.Parameter(table)
+        # Attention is lowered for the whole context, and convolutions take any part of it.
+        self.padded = any(node.op == "move" for node in network.topology.nodes)
 
     def embed(self, ids: NDArray[np.int32]) -> Tensor:
         """[batch, tokens] to [batch, tokens, width]."""
@@ -36,14 +39,15 @@ class TextTower(nn.Module):
 
     def input(self, embedded: Tensor, lengths: NDArray[np.integer]) -> dict[str, Tensor]:
         """The network's inputs. It is causal, so leaving out the padding changes nothing."""
-        width = int(lengths.max())
+        width = CONTEXT_LENGTH if self.padded else int(lengths.max())
+        embedded = F.pad(embedded, (0, 0, 0, width - embedded.shape[1]))
         mask = embedded.new_tensor(np.arange(width) < lengths[:, None])[:, None, :, None]
-        return {"tokens": embedded[:, None, :width] * mask, "mask": mask}
+        return {"tokens": embedded[:, None] * mask, "mask": mask}
 
     @torch.no_grad()
     def batches(self, ids: NDArray[np.integer], lengths: NDArray[np.integer]) -> list[dict]:
         """The network's inputs for many texts, with those of like length together."""
-        parts = chunks(np.argsort(lengths, kind="stable"), 64)
+        parts = chunks(np.argsort(lengths, kind="stable"), 16 if self.padded else 64)
         return [self.input(self.embed(ids[at].astype(np.int32)), lengths[at]) for at in parts]
 
     def forward(self, embedded: Tensor, lengths: NDArray[np.integer]) -> Tensor:

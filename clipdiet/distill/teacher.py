@@ -69,7 +69,7 @@ class Teacher(Encoder):
         table = getattr(text, "token_embedding", None) or text.transformer.get_input_embeddings()
         return table.weight.detach().float().cpu()
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def encode_pixels(self, pixels: Pixels) -> NDArray[np.float32]:
         if len(pixels) > _BATCH:
             starts = range(0, len(pixels), _BATCH)
@@ -110,7 +110,7 @@ class Teacher(Encoder):
             keys, lambda at: self._embed_texts([texts[i] for i in at]), self.cluster
         )
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _embed_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         model, tokens = self.model, self.tokenizer(list(texts))
         with self.cluster.fabric.autocast():

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from clipdiet.distill.student import Student, TextTower
 from clipdiet.distill.teacher import Teacher
 from clipdiet.distill.token_table import initial_table
 from clipdiet.distill.trainer import Curve
+from clipdiet.distill.whole_teacher import whole_teacher
 from clipdiet.export.bundle import Contents, draft
 from clipdiet.export.witness import require_fit
 from clipdiet.pipeline.diagnostics import diagnose
@@ -93,12 +95,13 @@ def begin(job: Job, work: Path, cluster: Cluster) -> Stages:
         prompts = _prompts(_plan(job, files), job.recipe)
         return chain(zip(job.sentences(), repeat(Kind.SENTENCE)), zip(prompts, repeat(Kind.PROMPT)))
 
-    size = job.preset.image_size
+    size = (job.preset or teacher).image_size
+    whole = None if job.preset else whole_teacher(teacher)  # It may be refused, so it comes first.
     corpus = assemble(work / "corpus", job.sources, sentences, size, teacher, job.recipe)
     if job.start:
         student = Student.from_towers(job.start.towers)
     else:
-        student = cluster.first(lambda: _new_student(job, teacher, corpus))
+        student = whole or cluster.first(lambda: _new_student(job, teacher, corpus))
     plan = cluster.first(lambda: _plan(job, corpus))
     return Stages(student, corpus, plan, job.recipe, work, cluster)
 
@@ -111,6 +114,7 @@ def _plan(job: Job, files: Files) -> Plan:
         fresh=job.start is None,
         train_text=job.start is None or captioned >= ENOUGH_PHOTOS,
         keep_ranges=job.start is not None and photos < ENOUGH_PHOTOS,
+        calibrate_only=job.preset is None,
     )
 
 
@@ -122,8 +126,9 @@ def _conclude(job: Job, key: str, stages: Stages, curves: dict[str, Curve], run:
     embedded = {"trained": probe.embed(model), "teacher": probe.teacher}
     if job.start:
         embedded["start"] = probe.embed(draft(job.start, work))
-    if not plan.keep_ranges:
-        embedded["float"] = probe.embed_float(student.in_float(work / FLOAT_FILE), model.tokenizer)
+    weights = work / FLOAT_FILE if (work / FLOAT_FILE).exists() else None
+    if weights:
+        embedded["float"] = probe.embed_float(student.in_float(weights), model.tokenizer)
     kept = job.start is not None and not probe.prefers(embedded["trained"], embedded["start"])
     notes = _notes(plan, kept)
     if job.start and (kept or plan.keep_ranges):
@@ -142,8 +147,7 @@ def _conclude(job: Job, key: str, stages: Stages, curves: dict[str, Curve], run:
         notes=notes,
         diagnostics=diagnose(probe, embedded["trained"], embedded.get("float"), curves),
     )
-    weights = None if kept or plan.keep_ranges else work / FLOAT_FILE
-    run.commit(result, replace(chosen, notes=notes), probe, weights)
+    run.commit(result, replace(chosen, notes=notes), probe, None if kept else weights)
 
 
 def _notes(plan: Plan, kept_start: bool) -> tuple[str, ...]:
@@ -166,15 +170,17 @@ def _notes(plan: Plan, kept_start: bool) -> tuple[str, ...]:
 def _prompts(plan: Plan, recipe: Recipe) -> list[str]:
     objects = [prompt(name.lower(), i) for i, name in enumerate(open_clip.IMAGENET_CLASSNAMES)]
     # Captions hold a few thousand words. A text tower has to learn the others from somewhere.
-    words = list(vocabulary.whole_words())[: recipe.vocabulary_words if plan.train_text else 0]
+    taught = plan.train_text and not plan.calibrate_only
+    words = list(vocabulary.whole_words())[: recipe.vocabulary_words if taught else 0]
     phrased = [prompt(word, turn) for turn, word in enumerate(words[::8])]
-    nouns = wordnet.things()[: recipe.nouns] if plan.train_text else []
+    nouns = wordnet.things()[: recipe.nouns] if taught else []
     named = [prompt(noun, turn) for turn, noun in enumerate(nouns)]
     bare = [noun for noun in nouns if " " not in noun]
     return [*generated_prompts(), *objects, *words, *phrased, *named, *bare]
 
 
 def _new_student(job: Job, teacher: Teacher, corpus: Corpus) -> Student:
+    assert job.preset
     torch.manual_seed(job.recipe.seed)
     image = architectures.preset_network(job.preset, teacher.dim)
     typical = corpus.text_targets.unit(some(np.arange(corpus.training_texts), 10_000)).mean(0)
@@ -204,17 +210,22 @@ def _probe(corpus: Corpus) -> Probe:
 def _codebook(model: Model, corpus: Corpus, job: Job) -> Codebook:
     """A new codebook, unless the starting model's serves the validation photos better."""
     rng = np.random.default_rng(job.recipe.seed)
-    gallery = _embed(model, corpus, corpus.train[:_CODEBOOK_PHOTOS])
+    # The teacher in 8 bits is slow, and its embeddings are as good as at hand.
+    embed = partial(_embed, model, corpus) if job.preset else corpus.photo_targets.unit
+    gallery = embed(corpus.train[:_CODEBOOK_PHOTOS])
     if len(gallery) < MIN_VECTORS:  # Too few to place the centroids: add photos like them.
         repeated = np.resize(gallery, (MIN_VECTORS, model.dim))
         gallery = unit(repeated + rng.normal(0, gallery.std(0).mean() / 2, repeated.shape))
-    positions = (some(corpus.ledger.where(kind), _MOST_QUERIES) for kind in Kind)
-    kinds = (*map(corpus.ledger.texts, positions), generated_prompts())
-    queries = model.encode_texts([text for kind in kinds for text in kind])
+    generated = corpus.ledger.positions(generated_prompts())
+    kinds = [some(corpus.ledger.where(kind), _MOST_QUERIES) for kind in Kind]
+    at = np.concatenate([*kinds, generated[generated >= 0]])
+    queries = (
+        model.encode_texts(corpus.ledger.texts(at)) if job.preset else corpus.text_targets.unit(at)
+    )
     candidates = [train_codebook(gallery, queries, seed=job.recipe.seed)]
     if job.start and job.start.codebook:
         candidates.append(job.start.codebook)
-    unseen = _embed(model, corpus, corpus.split.validation)
+    unseen = embed(corpus.split.validation)
     truth = top_k(queries, unseen, 10)
 
     def overlap(codebook: Codebook) -> float:

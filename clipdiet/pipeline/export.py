@@ -89,8 +89,7 @@ def export(
             result, measured = run.result(), dict(_measure(bundle, contents, probe))
             figures = [probe.figures(name, embedded) for name, embedded in measured.items()]
             figures += [f for f in result.figures if f.model != "trained"]
-            exact = Student.from_towers(contents.towers).in_float(run.float_weights)
-            wanted = probe.embed_float(exact, Tokenizer(contents.tokenizer))
+            wanted = _in_float(contents, run, probe)
             fidelity = {kind: measured[_label(kind)].cosines(wanted) for kind in kinds}
             _require_floor(fidelity, floor)
             seen = result, probe, next(iter(measured.values()))
@@ -103,6 +102,13 @@ def export(
     advice = seen[0].diagnostics.advice if seen and seen[0].diagnostics else ()
     facts = manifest.parameters, manifest.figures, manifest.notes
     return Exported(str(target), kinds, *facts, checked, str(report), advice, fidelity, findings)
+
+
+def _in_float(contents: Contents, run: Run, probe: Probe) -> Embedded:
+    if contents.origin.preset == "full" and not run.result().validation_losses:
+        return probe.teacher
+    exact = Student.from_towers(contents.towers).in_float(run.float_weights)
+    return probe.embed_float(exact, Tokenizer(contents.tokenizer))
 
 
 def check_floor(floor: float) -> None:

@@ -14,7 +14,8 @@ from clipdiet.distill.architectures import preset_network, text_network
 from clipdiet.distill.presets import PRESETS, Preset, PresetName
 from clipdiet.distill.recipe import Recipe
 from clipdiet.distill.sources import Record, Source
-from clipdiet.distill.teacher import DEFAULT_TEACHER, teacher_space
+from clipdiet.distill.teacher import DEFAULT_TEACHER, Teacher, teacher_space
+from clipdiet.distill.whole_teacher import whole_teacher
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents
 from clipdiet.pipeline.run import open_student
@@ -34,8 +35,8 @@ class Job:
     start: Contents | None
     teacher: str
     preset_name: str
-    preset: Preset
-    """With the backbone and the image size of this run."""
+    preset: Preset | None
+    """With the backbone and the image size of this run. A new `full` model has none."""
     recipe: Recipe
 
     def sentences(self) -> Iterator[str]:
@@ -45,6 +46,9 @@ class Job:
         """The towers that training will give, if the embeddings are of the usual size."""
         if self.start:
             return {name: graph.topology for name, graph in self.start.towers.graphs.items()}
+        if self.preset is None:
+            networks = whole_teacher(Teacher(self.teacher)).networks
+            return {name: network.topology for name, network in networks.items()}
         image = preset_network(self.preset, _USUAL_DIM, pretrained=False)
         text = text_network(np.zeros(_USUAL_DIM, np.float32), self.preset)
         return {"image": image.topology, "text": text.topology}
@@ -92,9 +96,14 @@ def prepare(
     return Job(data, sources, file, contents, teacher, name, preset, recipe)
 
 
-def _choose(recipe: Recipe) -> tuple[str, PresetName, Preset]:
+def _choose(recipe: Recipe) -> tuple[str, PresetName, Preset | None]:
     """The teacher, and the student that is made anew."""
     name, teacher = recipe.preset or "tiny", recipe.teacher or DEFAULT_TEACHER
+    teacher_space(teacher)
+    if name == "full":
+        if recipe.backbone or recipe.image_size or recipe.backbone_depth != 1:
+            raise InputError("the full preset is the teacher itself: it takes no backbone or size")
+        return teacher, name, None
     preset = PRESETS[name]
     if recipe.backbone not in (None, preset.backbone):
         preset = replace(preset, backbone=recipe.backbone or "", image_size=_USUAL_SIZE)
@@ -102,7 +111,6 @@ def _choose(recipe: Recipe) -> tuple[str, PresetName, Preset]:
     preset = replace(preset, image_size=size, backbone_depth=recipe.backbone_depth)
     if preset != PRESETS[name]:
         preset_network(preset, dim=8, pretrained=False)
-    teacher_space(teacher)
     return teacher, name, preset
 
 

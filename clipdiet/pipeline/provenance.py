@@ -15,22 +15,21 @@ _USERS_TERMS = "Those of whoever supplied them."
 
 
 def origin(job: Job, corpus: Corpus) -> Origin:
-    space, backbone = teacher_space(job.teacher), job.preset.backbone
+    space = teacher_space(job.teacher)
+    backbone = job.preset.backbone if job.preset else space
+    terms = _OPENAI_TERMS if space.endswith("/openai") else _UNKNOWN_TERMS
+    ingredients = [Ingredient("teacher", space, terms)]
     if job.start:
         towers = job.start.towers
         warm = Ingredient("warm start", towers.fingerprint("image"), "Those of the entries above.")
         ingredients = [*job.start.origin.ingredients, warm]
-    else:
+    elif job.preset:
         config = timm.get_pretrained_cfg(backbone)
         licence = f"{config.license}. " if config and config.license else ""
-        ingredients = [
-            Ingredient(
-                "teacher", space, _OPENAI_TERMS if space.endswith("/openai") else _UNKNOWN_TERMS
-            ),
-            Ingredient("backbone", backbone, licence + "The data it was trained on has its own."),
-        ]
+        terms = licence + "The data it was trained on has its own."
+        ingredients.append(Ingredient("backbone", backbone, terms))
     ingredients.append(Ingredient("sentences", "prompts that clipdiet generates", "MIT"))
-    if job.recipe.nouns and not job.start:
+    if job.recipe.nouns and job.preset and not job.start:
         ingredients.append(Ingredient("sentences", "nouns from WordNet 3.0", _WORDNET_TERMS))
     sentences = sum(len(corpus.ledger.where(kind)) for kind in (Kind.CAPTION, Kind.SENTENCE))
     supplied = [Ingredient("photos", f"{corpus.photos} photos", _USERS_TERMS)]

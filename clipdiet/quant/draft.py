@@ -10,6 +10,8 @@ from clipdiet.quant.graph import Input, Node, Operator, Shape, Topology
 from clipdiet.quant.network import Network
 from clipdiet.quant.views import Unsupported
 
+_FLOATING = ("add", "mul", "concat", "matmul", "layer_norm", "sigmoid", "gelu")
+
 
 class Draft:
     def __init__(self, inputs: tuple[Input, ...]) -> None:
@@ -73,6 +75,10 @@ class Draft:
                 for reader in topology.readers[node.name]:
                     self._redirect(reader.name, node.name, node.inputs[0])
 
+    def _takes_any_size(self, node: Node) -> bool:
+        gain = node.op == "mul" and node.inputs[1] in self.constants
+        return gain or node.op in ("layer_norm", "softmax")
+
     def _widen(self, topology: Topology) -> None:
         """Keep in floating point what 8 bits cannot hold.
 
@@ -80,12 +86,16 @@ class Draft:
         usual ones, and its attention weights, most of which are below one step.
         """
         real = set(self.constants)
+        takers = {node.name for node in topology.nodes if self._takes_any_size(node)}
         for node in reversed(topology.nodes):
             readers = topology.readers[node.name]
-            wanted = [r.op in ("layer_norm", "softmax") or r.name in real for r in readers]
-            stream = node.op in ("add", "mul", "concat", "matmul") and node.activation == "none"
-            if node.op == "softmax" or (stream and readers and all(wanted)):
+            wanted = readers and all(reader.name in takers for reader in readers)
+            if node.op == "softmax" or (
+                wanted and node.op in _FLOATING and node.activation == "none"
+            ):
                 real.add(node.name)
+            if node.name in real or (wanted and node.op == "move"):
+                takers.add(node.name)
         for node in topology.nodes:
             if node.op == "move" and node.inputs[0] in real:
                 real.add(node.name)

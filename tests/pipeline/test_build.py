@@ -14,7 +14,8 @@ from clipdiet.data.metrics import recall_both_ways
 from clipdiet.data.prompts import generated_prompts
 from clipdiet.distill import stages
 from clipdiet.distill.balance import head_of
-from clipdiet.distill.recipe import Stage
+from clipdiet.distill.recipe import Stage, load_recipe
+from clipdiet.distill.teacher import Teacher
 from clipdiet.distill.trainer import Distiller
 from clipdiet.errors import CheckFailed, InputError
 from clipdiet.pipeline import distill as distilling
@@ -26,6 +27,8 @@ from clipdiet.pipeline.probe import Probe
 from clipdiet.pipeline.run import Run
 from clipdiet.quant.towers import Towers
 from clipdiet.runtime import Model
+from tests.sentences import AWKWARD
+from tests.teachers import untrained_teacher
 
 
 @pytest.fixture(scope="module")
@@ -236,6 +239,31 @@ def test_calibration_runs_compare_every_method_on_both_towers(built, patterns, t
     assert len({r.error_after for r in best.tried}) > 1 and best.text_error_after is not None
     worst = best.sensitivity["image"]
     assert worst[0].value >= worst[-1].value and 0 < len(best.wide) <= 4
+
+
+def test_the_full_preset_is_the_teacher_by_calibration_alone(patterns, toy_teacher, tmp_path):
+    recipe = load_recipe(preset="full", teacher=toy_teacher)
+    result = build(patterns, tmp_path / "full", recipe=recipe)
+    assert result.verification.ok and Run.open(result.run).result().validation_losses == {}
+    model, teacher, photos = Model.load(result.bundle), Teacher(toy_teacher), [patterns / "7.png"]
+    assert model.encode_images(photos) @ teacher.encode_images(photos).T > 0.99
+    assert (model.encode_texts(AWKWARD) * teacher.encode_texts(AWKWARD)).sum(1).min() > 0.99
+
+    config = {
+        "embed_dim": 96,
+        "vision_cfg": {
+            "image_size": 32,
+            "patch_size": 8,
+            "width": 64,
+            "layers": 1,
+            "pool_type": "avg",
+        },
+        "text_cfg": {"width": 64, "heads": 2, "layers": 1},
+    }
+    (tmp_path / "other").mkdir()
+    other = replace(recipe, teacher=untrained_teacher(tmp_path / "other", config))
+    with pytest.raises(InputError, match="built like OpenAI's ViTs"):
+        build(patterns, tmp_path / "refused", recipe=other)
 
 
 def test_a_file_below_the_floor_is_not_shipped(built, tmp_path):
