@@ -80,6 +80,13 @@ def test_eval_on_captions_and_on_class_folders(photos, tmp_path):
     assert (result["photos"], result["captions"], result["text_to_image"]["r1"]) == (21, 2, 50)
 
 
+def test_devices_bench_and_drift_in_words(sample_photos):
+    assert len(run("devices").stdout.splitlines()) == 8
+    assert "operators on the NPU" in run("devices", "starter", "--device", "ethos-u65").stdout
+    assert "starter, onnx   ok" in run("bench", "--backend", "onnx", "--runs", 2).stdout
+    assert "The limit is" in run("drift", "starter", sample_photos).stdout
+
+
 def test_a_failed_check_exits_with_1(bundle):
     (bundle / "text.tflite").write_bytes(b"spoiled")
     assert "text.tflite fails its checksum" in run("verify", bundle, status=1).stderr
@@ -100,7 +107,7 @@ def test_a_failed_check_exits_with_1(bundle):
         ("build photos -o out --from damaged", "damaged: the bundle is damaged"),
         ("export damaged -o out", "damaged: the bundle is damaged"),
         ("verify photos", "photos: not a clipdiet bundle"),
-        ("build photos -o out --from none --backbone mobilenetv3_small_050", "hardswish"),
+        ("build photos -o out --from none --backbone resnet10t", "max_pool2d"),
         ("build photos -o out --format onnx,pdf", "'pdf'"),
         ("build photos -o out --texts nowhere.txt", "nowhere.txt"),
         ("index photos -o out --code-bytes 7", "not 7"),
@@ -114,6 +121,10 @@ def test_a_failed_check_exits_with_1(bundle):
         ("search mine cat", "mine: not a clipdiet index"),
         ("search mine", "either a text or --image"),
         ("eval photos", "needs captions"),
+        ("build photos -o out --device toaster", "no device"),
+        ("export starter -o out --floor 2", "from 0 to 1"),
+        ("bench damaged", "damaged: the bundle is damaged"),
+        ("drift starter unreadable", "none of the photos can be read"),
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(
