@@ -202,6 +202,9 @@ def read(path: Path) -> Found:
             kernel = (packed.quantized_data.val - packed.zero_point.val).transpose(0, 2, 3, 1)
             scales, bias = packed.scale.val, op.bias.val
         kind = _OPERATORS.get(op.op_type, op.op_type)
+        if kind == "silu":  # coremltools always makes this of x * sigmoid(x).
+            found.operators.append(FoundOperator("sigmoid", inputs, None))
+            kind, inputs = "mul", (*inputs, None)
         found.operators.append(FoundOperator(kind, inputs, output, kernel, scales, bias))
     return found
 

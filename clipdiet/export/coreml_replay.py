@@ -74,6 +74,7 @@ _OPERATORS: dict[str, Callable[..., NDArray]] = {
     "mul": lambda x, y: x * y,
     "matmul": lambda x, y, transpose_x, transpose_y: x @ y,
     "sigmoid": lambda x: special.expit(x),
+    "silu": lambda x: x * special.expit(x),
     "gelu": lambda x, mode: x * special.ndtr(x),
     "softmax": lambda x, axis: special.softmax(x, int(axis)),
     "layer_norm": _layer_norm,

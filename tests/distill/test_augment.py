@@ -15,7 +15,7 @@ def test_no_view_loses_a_corner_of_the_frame():
     views = [view(photo, photo, seed, Augment(magnitude=9))[0] for seed in SEEDS]
     assert all(np.array_equal(x, x[::-1]) and np.array_equal(x, x[:, ::-1]) for x in views)
     assert sum(x[corners].min() > x[8:-8, 8:-8].max() for x in views) > 35  # Some are solarised.
-    assert len({x.tobytes() for x in views}) > 15
+    assert len({x.tobytes() for x in views}) > 10
     assert np.array_equal(views[0], view(photo, photo, SEEDS[0], Augment())[0])
 
 

@@ -158,26 +158,17 @@ def command(patterns, toy_teacher, tmp_path_factory):
 
 def test_two_processes_that_are_killed_midway_train_as_one_does(command, tmp_path):
     two = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    two += [
-        "--local-addr",
-        "127.0.0.1",
-        "-m",
-        "clipdiet",
-        "build",
-        *command,
-        "--run",
-        tmp_path / "two",
-    ]
-    two += ["-o", tmp_path / "bundle", "--format", "onnx"]
+    two += ["--local-addr", "127.0.0.1", "-m", "clipdiet", "build", *command]
+    two += ["-o", tmp_path / "two", "--format", "onnx"]
     one = [sys.executable, "-m", "clipdiet", "distill", *command, "-o", tmp_path / "one"]
     environment = os.environ | {"CLIPDIET_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(two, env=environment) as first:
-        while first.poll() is None and not (tmp_path / "two/work/tune.ckpt").exists():
+        while first.poll() is None and not (tmp_path / "two.run/work/tune.ckpt").exists():
             time.sleep(0.02)
         family = Path(f"/proc/{first.pid}/task/{first.pid}/children").read_text().split()
         for process in (first.pid, *map(int, family)):
             os.kill(process, signal.SIGKILL)
-    assert not Run(tmp_path / "two").finished
+    assert not Run(tmp_path / "two.run").finished
     shutil.rmtree(tmp_path / "cache")
     built, alone = (
         json.loads(subprocess.run(x, env=environment, check=True, stdout=subprocess.PIPE).stdout)
@@ -185,6 +176,6 @@ def test_two_processes_that_are_killed_midway_train_as_one_does(command, tmp_pat
     )
     assert built["verification"]["ok"]
     for stage in ("head", "text", "tune"):
-        ours = Run.open(tmp_path / "two").result().validation_losses[stage]
+        ours = Run.open(tmp_path / "two.run").result().validation_losses[stage]
         theirs = alone["validation_losses"][stage]
         assert ours == pytest.approx(theirs, rel=0.01) and theirs[-1] != theirs[0]

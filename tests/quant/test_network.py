@@ -116,6 +116,7 @@ def heads(x):
     [
         lambda x, gain: F.gelu(x),
         lambda x, gain: F.silu(x),
+        lambda x, gain: F.silu(x * gain) * gain,
         lambda x, gain: F.hardswish(x),
         lambda x, gain: x * F.hardsigmoid(x.mean(1, keepdim=True)),
         lambda x, gain: F.layer_norm(x, (12,), gain, gain - 1),
