@@ -17,10 +17,16 @@ apt update
 apt install -y --download-only --no-install-recommends python3.11 python3-pip-whl libstdc++6
 for package in cache/archives/*.deb; do dpkg-deb -x "$package" .; done
 
-python() { qemu-aarch64 -L "$root" -E PYTHONPATH="$root/site" usr/bin/python3.11 "$@"; }
+# The CPU of a Raspberry Pi 4. onnxruntime crashes if it reads this machine's cpuinfo instead.
+mkdir -p proc
+for core in $(seq 0 $(($(nproc --all) - 1))); do
+    printf 'processor\t: %d\nFeatures\t: fp asimd crc32 cpuid\nCPU implementer\t: 0x41\n' "$core"
+    printf 'CPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd08\nCPU revision\t: 3\n\n'
+done >proc/cpuinfo
+python() { qemu-aarch64 -cpu cortex-a72 -L "$root" -E PYTHONPATH="$root/site" usr/bin/python3.11 "$@"; }
 pip=$(echo usr/share/python-wheels/pip-*.whl)/pip
 python "$pip" install -q --no-index --no-compile --find-links "$wheels" --target site clipdiet
-python - <<'PYTHON'
+python -X faulthandler - <<'PYTHON'
 import platform
 from clipdiet.devices.golden import check_golden
 from clipdiet.runtime import Index, Model, kernel_name

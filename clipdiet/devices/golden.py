@@ -44,7 +44,7 @@ def check_golden(model: Model) -> Golden:
         tower = getattr(manifest, name)
         wanted = np.array([entry["embedding"] for entry in entries], np.float32)
         cosines.append(float((unit(wanted - tower.output.zero_point) * alone[name]).sum(1).min()))
-        floor = lowest_cosine(model.backend, tower.exact and model.accelerator is None)
+        floor = lowest_cosine(model.backend, tower.exact and model.exact)
         if not cosines[-1] >= floor:
             faults.append(f"the {name} tower's cosine is {cosines[-1]:.4f}, below {floor}")
     with ThreadPoolExecutor(_THREADS) as pool:

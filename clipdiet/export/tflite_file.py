@@ -66,7 +66,8 @@ class _Writer:
         self.values: dict[str, int] = {}
 
     def tensor(self, dtype: str, shape: Any, name: str = "", **fields: Any) -> int:
-        name = name or f"t{len(self.tensors)}"
+        # flatbuffers would write an array of int64 as it is.
+        name, shape = name or f"t{len(self.tensors)}", [int(size) for size in shape]
         self.tensors.append(_table("Tensor", name=name, type=_TYPES[dtype], shape=shape, **fields))
         return len(self.tensors) - 1
 

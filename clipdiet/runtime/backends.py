@@ -40,6 +40,8 @@ class Runner:
     run: Callable[[Feed], NDArray]
     fallback: str | None = None
     """Why some or all of the work runs on the CPU, if an accelerator was asked for."""
+    exact: bool = False
+    """Whether it rounds as the simulation does: onnxruntime's CPU kernels do, and XNNPACK's."""
 
     def __call__(self, feed: Feed) -> NDArray:
         return self.run(feed)
@@ -64,7 +66,7 @@ def open_onnx(
             fallback = f"all, since {accelerator.name} did not start"
         elif accelerator.name == QNN and _is_emulated():
             fallback = "all, since there is no Hexagon here and QNN emulates one"
-    return Runner(lambda feed: session.run(None, feed)[0], fallback)
+    return Runner(lambda feed: session.run(None, feed)[0], fallback, accelerator is None)
 
 
 @cache
@@ -135,7 +137,7 @@ def open_tflite(
         settings = {"experimental_delegates": [delegate], "experimental_op_resolver_type": plain}
     interpreter = module.Interpreter(model_content=content, num_threads=threads, **settings)
     interpreter.allocate_tensors()
-    if accelerator and (left := undelegated(interpreter)):
+    if (left := undelegated(interpreter)) and accelerator:
         fallback = f"{', '.join(left)}, which the delegate does not take"
     inputs = {detail["name"]: detail["index"] for detail in interpreter.get_input_details()}
     output = interpreter.get_output_details()[0]["index"]
@@ -148,7 +150,7 @@ def open_tflite(
             interpreter.invoke()
             return interpreter.get_tensor(output)
 
-    return Runner(run, fallback)
+    return Runner(run, fallback, accelerator is None and "CONV_2D" not in left)
 
 
 def undelegated(interpreter: Any) -> list[str]:

@@ -51,9 +51,9 @@ class Model(Encoder):
         self.bundle, self.manifest, self.backend = bundle, manifest, backend
         self.dim, self.image_size = manifest.dim, manifest.image_size
         self.space, self.image_tower = manifest.origin.space, manifest.image.fingerprint
-        self.accelerator = accelerator
-        runners = {tower: self._open(tower, threads) for tower in ("image", "text")}
+        runners = {tower: self._open(tower, threads, accelerator) for tower in ("image", "text")}
         self._image, self._text = runners.values()
+        self.exact = all(run.exact for run in runners.values())
         left = [f"{name} tower: {run.fallback}" for name, run in runners.items() if run.fallback]
         self.fallback = f"work fell back to the CPU ({'; '.join(left)})" if left else None
         """None unless an accelerator was asked for, and does not do all the work."""
@@ -80,13 +80,13 @@ class Model(Encoder):
         target = Accelerator(accelerator) if isinstance(accelerator, str) else accelerator
         return cls(bundle, backend or (*bundle.manifest.formats, "onnx")[0], threads, target)
 
-    def _open(self, tower: str, threads: int | None) -> Runner:
+    def _open(self, tower: str, threads: int | None, accelerator: Accelerator | None) -> Runner:
         name = tower + SUFFIXES[self.backend]
         if self.backend == "coreml":
             self.bundle.check()
-            return open_coreml(self.bundle.folder / name, self.accelerator)
+            return open_coreml(self.bundle.folder / name, accelerator)
         opener = open_onnx if self.backend == "onnx" else open_tflite
-        return opener(self.bundle.read(name), threads, self.accelerator)
+        return opener(self.bundle.read(name), threads, accelerator)
 
     @cached_property
     def codebook(self) -> Codebook:

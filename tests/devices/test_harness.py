@@ -48,7 +48,7 @@ def test_a_delegate_that_takes_nothing_says_so(tmp_path):
     with pytest.raises(InputError, match="not a delegate"):
         Model.load(backend="tflite", accelerator=str(tmp_path / "missing.so"))
     (with_xnnpack := Interpreter(str(STARTER / "image.tflite"))).allocate_tensors()
-    assert "CONV_2D" not in undelegated(with_xnnpack)
+    assert "CONV_2D" not in undelegated(with_xnnpack) and Model.load(backend="tflite").exact
 
 
 def test_the_golden_check_notices_a_wrong_result_and_a_race():

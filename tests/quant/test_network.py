@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from ai_edge_litert import schema_py_generated as schema
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -48,6 +49,8 @@ def in_every_format(graph, feeds, folder):
         file_format(kind).write(graph, path)
         assert list(differences(file_format(kind).read(path), graph)) == []
         found[kind] = embedder(kind, path, graph)(feeds)
+    declared = schema.ModelT.InitFromPackedBuf((folder / "image.tflite").read_bytes())
+    assert all(tensor.shape.all() for tensor in declared.subgraphs[0].tensors)
     return unit(steps - graph.affines[graph.topology.output.name].zero_point), found
 
 
