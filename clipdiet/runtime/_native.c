@@ -1,13 +1,12 @@
 /* Python's way into the C library's search. Only kernel.py calls it. */
 #define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "internal.h"
 
-#ifndef _WIN32
-#include <fcntl.h>
-#include <unistd.h>
+#ifdef __linux__
+#include <sys/stat.h>
+#include <time.h>
 #endif
 
 #define ARRAYS 7 /* of a part: the fields of Segment in order, then the dead rows */
@@ -151,18 +150,21 @@ static PyObject *search(PyObject *self, PyObject *args) {
     return result;
 }
 
-#ifndef _WIN32
-static PyObject *begins_with(PyObject *self, PyObject *args) {
-    const char *path, *header;
-    Py_ssize_t size;
-    char found[CD_ALIGNMENT];
-    if (!PyArg_ParseTuple(args, "yy#", &path, &header, &size)) return NULL;
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) Py_RETURN_FALSE;
-    bool same =
-        read(descriptor, found, sizeof found) >= size && !memcmp(found, header, (size_t)size);
-    close(descriptor);
-    return PyBool_FromLong(same);
+#ifdef __linux__
+/* A file's times are coarse, to two seconds on some file systems. A change that follows another at
+ * once may leave them as they were, so a fresh file has no stamp. */
+static PyObject *stamp(PyObject *self, PyObject *path) {
+    struct stat facts;
+    struct timespec now;
+    const char *name = PyBytes_AsString(path);
+    if (!name) return NULL;
+    if (clock_gettime(CLOCK_REALTIME, &now) || stat(name, &facts)) Py_RETURN_NONE;
+    struct timespec changed = facts.st_ctim, modified = facts.st_mtim;
+    double age = (double)(now.tv_sec - changed.tv_sec) + 1e-9 * (now.tv_nsec - changed.tv_nsec);
+    if (age < (changed.tv_nsec % 10000000 ? 0.1 : 3)) Py_RETURN_NONE;
+    int64_t fields[] = {(int64_t)facts.st_ino, facts.st_size,   changed.tv_sec,
+                        changed.tv_nsec,       modified.tv_sec, modified.tv_nsec};
+    return PyBytes_FromStringAndSize((const char *)fields, sizeof fields);
 }
 #endif
 
@@ -174,8 +176,8 @@ static PyMethodDef methods[] = {
     {"search", search, METH_VARARGS,
      "search(plan, queries, k, shortlist, probes, threads, numpy.empty): scores and ids, or None "
      "unless the queries are finite, contiguous float32 of the right width."},
-#ifndef _WIN32
-    {"begins_with", begins_with, METH_VARARGS, "begins_with(path, header)"},
+#ifdef __linux__
+    {"stamp", stamp, METH_O, "stamp(path): bytes that change whenever the file does, or None."},
 #endif
     {NULL, NULL, 0, NULL},
 };

@@ -15,8 +15,8 @@ from clipdiet.errors import InputError
 from clipdiet.runtime import commit
 from clipdiet.runtime.codebook import Codebook, Codes
 from clipdiet.runtime.encoder import Encoder, Vectors
-from clipdiet.runtime.journal import JOURNAL_FILE, Journal
-from clipdiet.runtime.kernel import begins_with
+from clipdiet.runtime.journal import JOURNAL_FILE, Journal, read_header
+from clipdiet.runtime.kernel import file_stamp
 from clipdiet.runtime.segment import Ids, Segment
 from clipdiet.runtime.snapshot import Snapshot
 from clipdiet.storage import StrPath, is_vacant, locked, replacing_folder
@@ -44,6 +44,8 @@ class Index:
         self.codebook = Codebook.load(folder)
         self._journal = os.fsencode(self.folder / JOURNAL_FILE)
         self._snapshot: Snapshot | None = self._load(None)
+        self._searched: tuple[bytes | None, Snapshot] | None = None
+        """The journal's stamp at the last search, and the snapshot that was current after it."""
 
     @classmethod
     def open(cls, path: StrPath) -> Self:
@@ -92,7 +94,7 @@ class Index:
         self.close()
 
     def close(self) -> None:
-        self._snapshot = None
+        self._snapshot = self._searched = None
 
     def __len__(self) -> int:
         return len(self._current())
@@ -187,7 +189,11 @@ class Index:
             raise InputError(f"probe must be above 0 and at most 1, not {probe}")
         if (shortlist is not None and shortlist < 1) or (threads is not None and threads < 1):
             raise InputError("shortlist and threads must be at least 1")
-        snapshot = self._current()
+        # On a small gallery, opening the journal would take a tenth of the time.
+        stamp, searched = file_stamp(self._journal), self._searched
+        if not (stamp and searched and stamp == searched[0]):
+            self._searched = searched = stamp, self._current()
+        snapshot = searched[1]
         if model:
             self._check(snapshot, model.space, None)
         if allowed is not None:
@@ -199,8 +205,7 @@ class Index:
         snapshot = self._snapshot
         if snapshot is None:
             raise InputError(f"{self.folder}: the index is closed")
-        # The header changes with every commit.
-        if not begins_with(self._journal, snapshot.header):
+        if read_header(self._journal) != snapshot.header:
             self._snapshot = snapshot = self._load(snapshot)
         return snapshot
 

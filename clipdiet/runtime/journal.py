@@ -114,3 +114,12 @@ class Journal:
         segments = tuple(Listed(*pair) for pair in _LISTED.iter_unpack(body[_IDENTITY.size : end]))
         names = (name.rstrip(b"\0").decode() for name in (space, tower))
         return cls(generation, next(names), next(names), codebook, segments, body[end:]), header
+
+
+def read_header(path: bytes) -> bytes | None:
+    """It changes with every commit, so comparing it tells a reader whether it is up to date."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(_HEADER_BYTES)
+    except FileNotFoundError:
+        return None

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -43,16 +43,8 @@ def kernel_name() -> str:
     return name
 
 
-def _begins_with(path: bytes, header: bytes) -> bool:
-    """False too if the file cannot be read."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(len(header)) == header
-    except OSError:
-        return False
-
-
-begins_with: Callable[[bytes, bytes], bool] = getattr(_native, "begins_with", _begins_with)
+file_stamp: Callable[[bytes], bytes | None] = getattr(_native, "stamp", lambda path: None)
+"""Bytes that change whenever the file does, or None if that cannot be told without reading it."""
 
 
 class Plan:
@@ -62,7 +54,8 @@ class Plan:
         self.codebook, self.parts = codebook, parts
         partitions = sum(part.segment.partitions for part in parts)
         partitioned = sum(len(part) for part in parts if part.segment.partitions)
-        self.sizes = sum(map(len, parts)), partitions, partitioned
+        live = sum(map(len, parts))
+        self._effort = lru_cache(64)(partial(_effort, live, partitions, partitioned))
         self.handle = None
         if (name := kernel_name()) != "numpy":
             arrays = [(*vars(part.segment).values(), part.dead) for part in parts]
@@ -76,13 +69,12 @@ class Plan:
         probe: float | None,
         threads: int | None,
     ) -> tuple[Vectors, Ids]:
-        shortlist, probes = _effort(*self.sizes, k, shortlist, probe)
+        shortlist, probes = self._effort(k, shortlist, probe)
         if self.handle:
-            settings = k, shortlist, probes, threads or CORES
             # On a small gallery, checking the queries in NumPy would take a tenth of the time.
-            return _native.search(self.handle, queries, *settings, np.empty) or _native.search(
-                self.handle, self._checked(queries), *settings, np.empty
-            )
+            threads = threads or CORES
+            found = _native.search(self.handle, queries, k, shortlist, probes, threads, np.empty)
+            return found or self.search(self._checked(queries), k, shortlist, probe, threads)
         queries = self._checked(queries)
         scores, ids = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
         scores[:], ids[:] = -np.inf, -1
@@ -95,7 +87,6 @@ class Plan:
         return as_vectors(queries, self.codebook.dim, "queries").astype(np.float32)  # Aligned.
 
 
-@lru_cache(maxsize=64)
 def _effort(
     live: int, partitions: int, partitioned: int, k: int, shortlist: int | None, probe: float | None
 ) -> tuple[int, int]:

@@ -77,6 +77,24 @@ def test_queries_in_any_layout_give_the_same_results(gallery):
                 index.search(bad)
 
 
+def test_a_reader_that_has_settled_sees_each_later_change_at_once(codebook, tmp_path):
+    writer, query = Index.create(tmp_path / "index", codebook), draw(1)
+    reader = Index.open(tmp_path / "index")
+    for key in range(3):
+        time.sleep(0.15)
+        reader.search(query)
+        writer.add([key], draw(1, seed=key))
+        assert key in reader.search(query)[1]
+        writer.remove([key])
+        writer.compact()
+        assert key not in reader.search(query)[1]
+    time.sleep(0.15)
+    reader.search(query)
+    reader.close()
+    with pytest.raises(InputError, match="closed"):
+        reader.search(query)
+
+
 def test_the_c_kernel_was_built():
     assert "portable" in kernel.kernels()
 
