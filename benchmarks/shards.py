@@ -40,7 +40,7 @@ def write_shard(path: Path, number: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, nargs="+", default=[25_000, 100_000])
+    parser.add_argument("--pairs", type=int, nargs="+", default=[25_000, 75_000])
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         folder, recipe = Path(scratch), Path(scratch, "recipe.toml")
