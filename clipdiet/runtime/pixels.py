@@ -35,16 +35,26 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 def load_pixels(photo: Photo, size: int) -> Pixels:
     """The whole frame, upright, as uint8 RGB [size, size, 3]. Nothing is cropped."""
+    # JPEG decodes at 1/2, 1/4 or 1/8 scale. Twice the target leaves the filter its work.
+    frame = load_frame(photo, 2 * size)
+    # Across and then down. Left to itself, Pillow picks the order by shape and by version.
+    narrow = frame.resize((size, frame.height), Image.Resampling.BICUBIC)
+    return np.asarray(narrow.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def load_frame(photo: Photo, least: int | None = None) -> Image.Image:
+    """The picture, upright and in RGB. Given `least`, it may shrink to so many pixels a side."""
     try:
         if isinstance(photo, Image.Image):
-            return _resize(photo, size)
+            return _to_rgb(ImageOps.exif_transpose(photo))
         file = io.BytesIO(photo) if isinstance(photo, bytes) else photo
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            # JPEG decodes at 1/2, 1/4 or 1/8 scale. Twice the target leaves the filter its work.
-            image.draft(None, (2 * size, 2 * size))
-            return _resize(image, size)
+            if least:
+                image.draft(None, (least, least))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image)
     except Exception as error:  # Decoders raise a dozen unrelated types on damaged files.
         name = "the image" if isinstance(photo, bytes | Image.Image) else os.fspath(photo)
         raise UnreadablePhoto(name, _reason(error)) from error
@@ -74,13 +84,6 @@ def _reason(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"more than {MAX_PIXELS // 10**6} megapixels"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
-
-
-def _resize(image: Image.Image, size: int) -> Pixels:
-    upright = _to_rgb(ImageOps.exif_transpose(image))
-    # Across and then down. Left to itself, Pillow picks the order by shape and by version.
-    narrow = upright.resize((size, upright.height), Image.Resampling.BICUBIC)
-    return np.asarray(narrow.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
