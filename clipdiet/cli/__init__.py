@@ -6,6 +6,7 @@ from clipdiet.cli import (
     bench,
     build,
     calibrate,
+    classify,
     demo,
     devices,
     distill,
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _MAKING = (build, distill, calibrate, export, verify, explore, drift, devices)
-for module in (*_MAKING, evaluate, embed, index, search, bench, demo):
+for module in (*_MAKING, evaluate, embed, index, search, classify, bench, demo):
     name = module.__name__.rpartition(".")[2]
     app.command("eval" if module is evaluate else name)(module.command)
 

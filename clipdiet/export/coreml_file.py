@@ -93,6 +93,7 @@ def write(graph: Graph, path: Path) -> None:
             pass_pipeline=ct.PassPipeline.EMPTY,
             skip_model_load=True,
         )
+    model.user_defined_metadata.update(graph.metadata)
     model.save(str(path))
 
 

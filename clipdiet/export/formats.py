@@ -47,14 +47,15 @@ def runtime_name(name: Format) -> str:
     return {"onnx": "onnxruntime", "tflite": "LiteRT"}[name]
 
 
-def embedder(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]], Vectors]:
-    """Run a file as an app would. The result maps inputs to unit vectors."""
+def runner(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]], Vectors]:
+    """Run a file as an app would. The result maps inputs to outputs, in steps from zero."""
     run: Callable[[Feed], np.ndarray]
-    zero_point = output_port(graph).zero_point
+    port = output_port(graph)
+    zero_point, step = port.zero_point, 1.0
     if name == "coreml":
-        from clipdiet.export.coreml_replay import runner
+        from clipdiet.export import coreml_replay
 
-        run, zero_point = runner(path), 0
+        run, zero_point, step = coreml_replay.runner(path), 0, port.scale
     elif name == "tflite":
         run = open_tflite(path.read_bytes())
     else:
@@ -65,6 +66,10 @@ def embedder(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]
         def run(feed: Feed) -> np.ndarray:
             return session.run(None, feed)[0]
 
-    return lambda feeds: unit(
-        np.concatenate([run(f) for f in feeds], dtype=np.float32) - zero_point
-    )
+    return lambda feeds: (np.concatenate([run(f) for f in feeds], dtype="f4") - zero_point) / step
+
+
+def embedder(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]], Vectors]:
+    """As `runner`, but to unit vectors."""
+    run = runner(name, path, graph)
+    return lambda feeds: unit(run(feeds))

@@ -3,15 +3,16 @@
 Activations are uint8: with int8 ones, onnxruntime leaves convolutions unfused and in float.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
 
+from clipdiet.export import onnx_wire
 from clipdiet.export.layouts import FIRST, LAST, Layouts, Order, arranged
+from clipdiet.export.onnx_wire import Message
 from clipdiet.export.ports import input_port, input_ports, output_port
 from clipdiet.export.readback import Found, FoundOperator
 from clipdiet.quant.graph import Affine, Graph, Node
@@ -37,35 +38,37 @@ class Builder:
     """Collects nodes and constants, and names what they produce."""
 
     def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
+        self.nodes: list[Message] = []
+        self.constants: list[Message] = []
+        # The oldest operator set that will do, since an NPU's compiler may know no newer.
+        self.versions = (17, 8)
 
     def constant(self, value: NDArray | np.generic) -> str:
         name = f"c{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(np.asarray(value), name))
+        self.constants.append(onnx_wire.tensor(name, np.asarray(value)))
+        if value.dtype == np.uint16:
+            self.versions = (21, 10)
         return name
 
     def __call__(self, op: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
         """Add a node. An input is a name, or an array that becomes a constant."""
         name = name or f"v{len(self.nodes)}"
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        self.nodes.append(helper.make_node(op, names, [name], name, **attributes))
+        self.nodes.append(onnx_wire.node(op, names, name, attributes))
+        if op == "Gelu":
+            self.versions = max(self.versions, (20, 9))
         return name
 
-    def save(
-        self, path: Path, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
-    ) -> None:
-        graph = helper.make_graph(self.nodes, path.stem, inputs, outputs, self.constants)
-        # The oldest operator set that will do, since an NPU's compiler may know no newer.
-        wide = any(tensor.data_type == onnx.TensorProto.UINT16 for tensor in self.constants)
-        gelu = any(node.op_type == "Gelu" for node in self.nodes)
-        opset, version = (21, 10) if wide else (20, 9) if gelu else (17, 8)
-        opsets = [helper.make_opsetid("", opset)]
-        model = helper.make_model(
-            graph, opset_imports=opsets, ir_version=version, producer_name="clipdiet"
-        )
-        onnx.checker.check_model(model, full_check=True)
-        onnx.save(model, path)
+    def save(self, path: Path, inputs: Sequence[Message], outputs: Sequence[Message]) -> None:
+        body = onnx_wire.graph(path.stem, self.nodes, self.constants, inputs, outputs)
+        _save(onnx_wire.model(body, *self.versions, {}), path)
+
+
+def _save(content: bytes, path: Path) -> None:
+    import onnx
+
+    onnx.checker.check_model(content, full_check=True)
+    path.write_bytes(content)
 
 
 class _Writer:
@@ -116,6 +119,10 @@ class _Writer:
 
 
 def write(graph: Graph, path: Path) -> None:
+    _save(to_bytes(graph, path.stem), path)
+
+
+def to_bytes(graph: Graph, name: str) -> bytes:
     writer = _Writer(graph)
     for source in graph.topology.inputs:
         port, x = input_port(graph, source), str(source.name)
@@ -132,7 +139,9 @@ def write(graph: Graph, path: Path) -> None:
             writer.node(node)
     last, output = graph.topology.output.name, output_port(graph)
     writer.move("Reshape", writer.stored.get(last, FIRST), last, output.shape, name=output.name)
-    writer.build.save(path, [_declare(port) for port in input_ports(graph)], [_declare(output)])
+    build, inputs = writer.build, [_declare(port) for port in input_ports(graph)]
+    body = onnx_wire.graph(name, build.nodes, build.constants, inputs, [_declare(output)])
+    return onnx_wire.model(body, *build.versions, graph.metadata)
 
 
 def _weights(build: Builder, graph: Graph, node: Node) -> list[str]:
@@ -160,12 +169,14 @@ def _attributes(graph: Graph, node: Node, order: Order) -> dict[str, Any]:
     return {}
 
 
-def _declare(port: Port) -> onnx.ValueInfoProto:
-    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
-    return helper.make_tensor_value_info(port.name, dtype, port.shape)
+def _declare(port: Port) -> Message:
+    return onnx_wire.declared(port.name, port.dtype, port.shape)
 
 
 def read(path: Path) -> Found:
+    import onnx
+    from onnx import numpy_helper
+
     graph = onnx.load(path, load_external_data=False).graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     dequantized = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}

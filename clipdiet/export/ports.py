@@ -7,8 +7,9 @@ from clipdiet.runtime.manifest import Port
 def input_port(graph: Graph, source: Input) -> Port:
     affine, (height, width, channels) = graph.affines[source.name], source.shape
     match source.name:
-        case "pixels":
-            return Port("pixels", "uint8", (1, height, width, 3), affine.scale, affine.zero_point)
+        case "pixels" | "features":
+            shape = (1, height, width, channels)
+            return Port(source.name, "uint8", shape, affine.scale, affine.zero_point)
         case "tokens":
             return Port(
                 "tokens", "int8", (1, width, channels), affine.scale, affine.zero_point - 128
@@ -24,4 +25,4 @@ def input_ports(graph: Graph) -> tuple[Port, ...]:
 def output_port(graph: Graph) -> Port:
     node = graph.topology.output
     affine = graph.affines[node.name]
-    return Port("embedding", "uint8", (1, node.shape[2]), affine.scale, affine.zero_point)
+    return Port(graph.output_name, "uint8", (1, node.shape[2]), affine.scale, affine.zero_point)

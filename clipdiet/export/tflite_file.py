@@ -215,6 +215,10 @@ class _Writer:
 
 
 def write(graph: Graph, path: Path) -> None:
+    path.write_bytes(to_bytes(graph, path.stem))
+
+
+def to_bytes(graph: Graph, name: str) -> bytes:
     writer, inputs = _Writer(graph), []
     for source in graph.topology.inputs:
         port = input_port(graph, source)
@@ -238,11 +242,15 @@ def write(graph: Graph, path: Path) -> None:
             _table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=old, version=version)
         )
     body = dict(tensors=writer.tensors, operators=writer.operators, inputs=inputs, outputs=[output])
-    subgraph = _table("SubGraph", name=path.stem, **body)
+    subgraph = _table("SubGraph", name=name, **body)
     model = _table(
         "Model", version=3, operatorCodes=codes, subgraphs=[subgraph], buffers=writer.buffers
     )
-    path.write_bytes(serialize(model))
+    for key, text in graph.metadata.items():
+        entry = _table("Metadata", name=key, buffer=len(model.buffers))
+        model.metadata = [*(model.metadata or ()), entry]
+        model.buffers.append(_table("Buffer", data=np.frombuffer(text.encode(), np.uint8)))
+    return serialize(model)
 
 
 def serialize(model: Any) -> bytes:

@@ -64,7 +64,7 @@ PROBABILITY = Affine(1 / 256, 0)
 
 @dataclass(frozen=True)
 class Input:
-    name: Literal["pixels", "tokens", "mask"]
+    name: Literal["pixels", "tokens", "mask", "features"]
     shape: Shape
 
 
@@ -205,6 +205,9 @@ class Graph:
     affines: Mapping[str, Affine]
     weights: Mapping[str, Weights]
     constants: Mapping[str, NDArray[np.float16]] = field(default_factory=dict)
+    output_name: str = "embedding"
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """Text for an exported file to carry. It and `output_name` are not among the arrays."""
 
     @property
     def parameters(self) -> int:
@@ -249,6 +252,16 @@ class Graph:
             for part, array in vars(weights).items():
                 arrays[f"{name}.{part}"] = np.ascontiguousarray(array)
         return arrays | dict(self.constants)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Graph":
+        """A `.graph` file. The runtime install has no safetensors package to read it with."""
+        start, arrays = 8 + int.from_bytes(content[:8], "little"), {}
+        for name, entry in json.loads(content[8:start]).items():
+            first, last = (start + offset for offset in entry["data_offsets"])
+            dtype = f"<{entry['dtype'][0].lower()}{int(entry['dtype'][1:]) // 8}"
+            arrays[name] = np.frombuffer(content[first:last], dtype).reshape(entry["shape"])
+        return cls.from_arrays(arrays)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray]) -> "Graph":

@@ -1,11 +1,12 @@
 """The exact integer simulation of a graph: what every exported file has to compute."""
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from scipy import special
 
 from clipdiet.quant.graph import Graph, Node
 
@@ -69,6 +70,11 @@ def _on_reals(function: Callable[..., Steps]) -> Callable[[Graph, Node, list[Ste
     return operator
 
 
+def _special() -> ModuleType:
+    """The runtime install has no scipy, and simulates only operators that need none."""
+    return import_module("scipy.special")
+
+
 def _layer_norm(node: Node, x: Steps, gain: Steps, offset: Steps) -> Steps:
     deviation = np.sqrt(x.var(2, keepdims=True) + (node.epsilon or 0))
     return (x - x.mean(2, keepdims=True)) / deviation * gain + offset
@@ -94,9 +100,9 @@ _OPERATORS: dict[str, Callable[[Graph, Node, list[Steps]], Steps]] = {
     "add": _on_reals(lambda node, a, b: a + b),
     "mul": _on_reals(lambda node, a, b: a * b),
     "matmul": _on_reals(lambda node, a, b: a @ b),
-    "sigmoid": _on_reals(lambda node, x: special.expit(x)),
-    "gelu": _on_reals(lambda node, x: x * special.ndtr(x)),
-    "softmax": _on_reals(lambda node, x: special.softmax(x, 2)),
+    "sigmoid": _on_reals(lambda node, x: _special().expit(x)),
+    "gelu": _on_reals(lambda node, x: x * _special().ndtr(x)),
+    "softmax": _on_reals(lambda node, x: _special().softmax(x, 2)),
     "layer_norm": _on_reals(_layer_norm),
     "concat": _on_reals(lambda node, *parts: np.concatenate(parts, node.axis)),
     "constant": lambda graph, node, inputs: graph.constants[node.name].astype(np.float64),

@@ -187,6 +187,7 @@ def open_coreml(package: Path, accelerator: Accelerator | None = None) -> Runner
             name: Image.fromarray(x[0]) if name == "pixels" else x.astype(np.float16)
             for name, x in feed.items()
         }
-        return model.predict(inputs)["embedding"]
+        (output,) = model.predict(inputs).values()
+        return output
 
     return Runner(run, fallback)

@@ -1,0 +1,216 @@
+import csv
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option, echo
+
+from clipdiet.cli import options, tables
+from clipdiet.cli.console import print_json, printable, running, say
+from clipdiet.errors import InputError
+
+if TYPE_CHECKING:
+    from clipdiet.pipeline.classify import Classification
+    from clipdiet.runtime.classifier import Card, Result
+
+_NONE = "(none of these)"
+_COLUMNS = ("path", "status", "label", "score", "x", "y", "width", "height", "tiles", "error")
+_WIDEST_TABLE = 12
+
+
+def command(
+    inputs: Annotated[
+        list[Path] | None, Argument(help="Pictures and folders, or - for paths on stdin.")
+    ] = None,
+    examples: Annotated[
+        Path | None, Option(help="A folder with a subfolder a class, or of good parts alone.")
+    ] = None,
+    labels: Annotated[
+        str | None, Option(help="Names, as a,b. For everyday objects: parts need --examples.")
+    ] = None,
+    classifier: Annotated[Path | None, Option(help="A file that --export wrote.")] = None,
+    false_alarm_rate: Annotated[
+        float | None,
+        Option(help="The share of frames like the examples to reject. 0.05; 0.02 for classes."),
+    ] = None,
+    good: Annotated[
+        str | None, Option(help="The class that every tile of a good frame has. Default: good.")
+    ] = None,
+    roi: Annotated[str | None, Option(help="The region to judge: X,Y,WIDTH,HEIGHT.")] = None,
+    tile: Annotated[
+        str | None, Option(help="SIDE or WIDTHxHEIGHT in pixels, auto (the default) or none.")
+    ] = None,
+    overlap: Annotated[float | None, Option(help="Of neighbouring tiles. Default: 0.5.")] = None,
+    watch: Annotated[bool, Option("--watch", help="Go on judging new pictures.")] = False,
+    settle: Annotated[
+        float, Option(help="Seconds that a watched file must stay the same before it is read.")
+    ] = 0.25,
+    export: Annotated[
+        list[Path] | None,
+        Option(help="Write NAME.onnx, NAME.tflite or NAME.mlpackage, or all three for NAME."),
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="A bundle, starter (the default), teacher or teacher:NAME.")
+    ] = None,
+    backend: options.Backend = None,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    json: Annotated[
+        bool, Option("--json", help="Print one JSON object; with - or --watch, one a line.")
+    ] = False,
+) -> None:
+    """Sort pictures by a few examples a class, or by label names, or flag what is not good."""
+    given, counts = inputs or [], Counter[bool]()
+    piped = Path("-") in given
+    with running(json):
+        from clipdiet.pipeline.classify import classify
+
+        if json and as_csv:
+            raise InputError("choose one of --json and --csv")
+        if piped and (watch or given[1:]):
+            raise InputError("- reads paths from stdin, and takes no other input and no --watch")
+        if not (given or examples or export):
+            raise InputError("give pictures or folders to classify, or - for paths on stdin")
+        named = tile in ("auto", "none")
+        tiling: Any = tile if named else _numbers(tile, "--tile", "SIDE or WIDTHxHEIGHT", 1, 2)
+        done = classify(
+            _lines() if piped else given,
+            labels=labels,
+            examples=examples,
+            classifier=classifier,
+            model=model,
+            backend=backend,
+            false_alarm_rate=false_alarm_rate,
+            good=good,
+            region=_numbers(roi, "--roi", "X,Y,WIDTH,HEIGHT", 4),
+            tile=tiling,
+            overlap=overlap,
+            watch=watch,
+            settle=settle,
+            export=export or [],
+        )
+        whole = isinstance(done.results, list)
+        if not (json and whole):
+            for line in _account(done, classifier is None):
+                echo(printable(line), err=json or as_csv or not whole)
+        if as_csv:
+            _write_csv(_COLUMNS)
+        first_error = None
+        with suppress(KeyboardInterrupt) if watch else nullcontext():
+            for result in done.results:
+                counts[result.status == "error"] += 1
+                first_error = first_error or (result.error and f"{result.path}: {result.error}")
+                if as_csv:
+                    _write_csv(_record(result))
+                elif not whole:
+                    print_json(_object(result)) if json else say("   ".join(_cells(result)).strip())
+        if whole and json:
+            print_json(_report(done))
+        elif whole and counts and not as_csv:
+            tables.table([[printable(cell) for cell in _cells(r)] for r in done.results])
+    if counts[True]:
+        summary = f"{counts[True]} of {counts.total()} frames could not be judged ({first_error})"
+        echo(f"error: {printable(summary)}", err=True)
+        raise Exit(1 if counts[False] else 2)
+
+
+def _lines() -> Iterator[str]:
+    for line in sys.stdin.buffer:
+        if name := line.rstrip(b"\r\n"):
+            yield os.fsdecode(name)
+
+
+def _numbers(text: str | None, option: str, form: str, *counts: int) -> Any:
+    if text is None:
+        return None
+    parts = re.split(r"\s*[,xX]\s*", text.strip())
+    if len(parts) not in counts or not all(re.fullmatch("[0-9]{1,9}", part) for part in parts):
+        raise InputError(f"{option} is {form} in pixels, not {text!r}")
+    return tuple(map(int, parts)) if parts[1:] else int(parts[0])
+
+
+def _object(result: "Result") -> dict[str, Any]:
+    row = {name: getattr(result, name) for name in ("path", "status", "label", "score")}
+    if result.tile is None:
+        return row | {"error": result.error}
+    row["tile"] = asdict(result.tile)
+    if result.tiles[1:]:
+        row["tiles"] = [asdict(t.box) | {"label": t.label, "score": t.score} for t in result.tiles]
+    return row
+
+
+def _report(done: "Classification") -> dict[str, Any]:
+    card = done.classifier.card
+    return {
+        "results": list(map(_object, done.results)),
+        "labels": card.labels,
+        "leave_one_out": card.trial and asdict(card.trial),
+        "notes": done.notes,
+        "skipped": list(map(asdict, done.skipped)),
+        "exported": list(map(asdict, done.exported)),
+    }
+
+
+def _cells(result: "Result") -> list[str]:
+    if result.status == "error":
+        return ["ERROR", "", str(result.path), str(result.error)]
+    where = f"tile {result.tile} of {len(result.tiles)}" if result.tiles[1:] else ""
+    return [result.label or _NONE, f"{result.score:.3f}", str(result.path), where]
+
+
+def _record(result: "Result") -> list[Any]:
+    box = (*astuple(result.tile), len(result.tiles)) if result.tile else (None,) * 5
+    return [result.path, result.status, result.label, result.score, *box, result.error]
+
+
+def _write_csv(cells: Any) -> None:
+    def inert(text: str) -> str:
+        """A spreadsheet runs a cell that starts like a formula, even a quoted one."""
+        text = printable(text)
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    # Quoted, so that a spreadsheet that splits at semicolons finds no formula within a name.
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in cells])
+    sys.stdout.flush()
+
+
+def _account(done: "Classification", learnt: bool) -> Iterator[str]:
+    for file in done.skipped:
+        yield f"Skipped {file.path}: {file.reason}"
+    if learnt:
+        yield from _trial(done.classifier.card)
+    yield from done.notes
+    for made in done.exported:
+        same = f"decides {made.agreeing} of {made.inputs} checks as the simulation does"
+        scores = f"scores {made.mean_steps:g} steps off" if made.mean_steps else "equal scores"
+        size = f"{made.bytes / 1e6:.1f} MB"
+        yield f"Wrote {made.file}, {size}. In {made.runtime} it {same}, with {scores}."
+
+
+def _trial(card: "Card") -> Iterator[str]:
+    if not (trial := card.trial) or not trial.tested:
+        return
+    right = sum(row[i] for i, row in enumerate(trial.confusion))
+    yield (
+        f"Left out in turn, {right} of {trial.tested} examples got their own class. "
+        f"The limit is set for {100 * trial.false_alarm_rate:g}% false alarms a frame."
+    )
+    names = [printable(name) for name in (*card.labels, _NONE)]
+    if len(names) > _WIDEST_TABLE:
+        for i, row in enumerate(trial.confusion):
+            if wrong := [f"{n} as {names[j]}" for j, n in enumerate(row) if n and j != i]:
+                yield f"  {names[i]}: {', '.join(wrong)}"
+        return
+    rows = [
+        ["", *names],
+        *([n, *map(str, r)] for n, r in zip(names, trial.confusion, strict=False)),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        yield f"  {name:<{widths[0]}}" + "".join(map(str.rjust, cells, (w + 2 for w in widths[1:])))

@@ -1,0 +1,95 @@
+"""Frames as a camera writes them into folders, each once it is whole."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from clipdiet.errors import InputError
+from clipdiet.runtime.pixels import PHOTO_SUFFIXES
+
+T = TypeVar("T")
+Stamp = tuple[int, int, int]
+"""A file's time, size and inode."""
+
+SETTLE_SECONDS = 0.25
+PATIENCE_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+
+
+def stamp(path: Path | os.DirEntry[str]) -> Stamp | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def when_whole(path: Path, judge: Callable[[Path], T], failed: Callable[[T], bool]) -> T:
+    """`judge(path)`, again for as long as it fails on a file that may be half written."""
+    while True:
+        before, result = stamp(path), judge(path)
+        if before is None or (stamp(path) == before and not failed(result)):
+            return result
+        age = max(0.0, time.time() - before[0] / 1e9)
+        deadline = time.monotonic() + PATIENCE_SECONDS - age
+        while stamp(path) == before:
+            if time.monotonic() >= deadline:
+                return result
+            time.sleep(_POLL_SECONDS)
+
+
+def watch(
+    folders: Sequence[Path],
+    judge: Callable[[Path], T],
+    failed: Callable[[T], bool],
+    settle: float = SETTLE_SECONDS,
+) -> Iterator[T]:
+    """Judge each picture in or below `folders`, oldest first, and again if it changes. Never ends.
+
+    A file is read once it has stayed the same for `settle` seconds. A failure is given only after
+    it has stayed the same for much longer, and does not hold up the other files meanwhile.
+    """
+    done: set[int] = set()  # A number for each file that is still there, and nothing more.
+    waiting: dict[int, tuple[float, bool]] = {}  # Since when, and whether it has failed.
+    while True:
+        started, present, fresh = time.monotonic(), set(), []
+        for path, found in _scan(folders):
+            present.add(key := hash((path, found)))
+            if key not in done:
+                fresh.append((found, path, key))
+        done &= present
+        now = time.monotonic()
+        waiting = {key: waiting.get(key, (now, False)) for *_, key in fresh}
+        for found, path, key in sorted(fresh):
+            since, has_failed = waiting[key]
+            if started - since < (max(settle, PATIENCE_SECONDS) if has_failed else settle):
+                continue
+            result = judge(Path(path))
+            if stamp(Path(path)) not in (found, None):
+                continue
+            if failed(result) and not has_failed and os.path.exists(path):
+                waiting[key] = since, True
+            else:
+                done.add(key)
+                yield result
+        time.sleep(max(_POLL_SECONDS, now - started))
+
+
+def _scan(folders: Sequence[Path]) -> Iterator[tuple[str, Stamp]]:
+    pending: list[str | Path] = list(folders)
+    while pending:
+        folder = pending.pop()
+        try:
+            with os.scandir(folder) as entries:
+                for entry in (entry for entry in entries if not entry.name.startswith(".")):
+                    is_photo = os.path.splitext(entry.name)[1].lower() in PHOTO_SUFFIXES
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    elif is_photo and (found := stamp(entry)):
+                        yield entry.path, found
+        except OSError as error:
+            # A subfolder may be cleared away. Anything else would lose frames without a word.
+            if folder in folders or not isinstance(error, FileNotFoundError):
+                raise InputError(f"{folder}: cannot be watched ({error.strerror})") from error
