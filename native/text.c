@@ -19,8 +19,8 @@ struct cd_text {
     const uint32_t *pairs;  /* left << 16 | right, sorted */
     const uint16_t *merged; /* each pair's id, which is also its rank */
     const uint32_t *runs;   /* first code point << 2 | class, sorted */
-    const uint32_t
-        *replaced; /* [replacements, 4]: a code point, then up to three that stand for it */
+    /* [replacements, 4]: a code point, then up to three that stand for it */
+    const uint32_t *replaced;
 };
 
 static size_t row_of(const cd_text *text, size_t id) {
@@ -211,12 +211,13 @@ int cd_tokenize(const cd_text *text, const char *utf8, int32_t ids[CD_CONTEXT]) 
 cd_status cd_text_inputs(const cd_text *text, const char *utf8, int8_t *tokens, uint8_t *mask) {
     int32_t ids[CD_CONTEXT];
     int length = cd_tokenize(text, utf8, ids);
-    size_t width = cd_text_width(text);
-    for (int i = 0; length > 0 && i < CD_CONTEXT; i++) {
+    if (length < 0) return CD_MEMORY;
+    size_t width = text->width;
+    for (int i = 0; i < CD_CONTEXT; i++) {
         memcpy(tokens + i * width, text->embeddings.data + row_of(text, ids[i]) * width, width);
         mask[i] = i < length;
     }
-    return length > 0 ? CD_OK : CD_MEMORY;
+    return CD_OK;
 }
 
 void cd_unit_vector(const uint8_t *embedding, size_t dim, int zero_point, float *vector) {

@@ -19,8 +19,9 @@ def audit(graph: Graph, feeds: Iterable[Feed], device: str, tower: str) -> Findi
     scales |= {f"a weight scale of {n}": float(w.scales.min()) for n, w in graph.weights.items()}
     faults = [f"{name} reaches {x:.3g}" for name, x in peaks.items() if not x <= float(_HALF.max)]
     faults += [f"{name} is {x:.3g}" for name, x in scales.items() if x < _HALF.smallest_normal]
-    summary = "; ".join(faults[:3]) or f"the largest number is {max(peaks.values()):.4g} of 65504"
-    return Finding(device, tower, "float16", "checked", not faults, summary, max(peaks.values()))
+    largest = max(peaks.values())
+    summary = "; ".join(faults[:3]) or f"the largest number is {largest:.4g} of 65504"
+    return Finding(device, tower, "float16", "checked", not faults, summary, largest)
 
 
 def _magnitudes(graph: Graph, feeds: Iterable[Feed]) -> Iterator[tuple[str, np.ndarray | float]]:
@@ -37,7 +38,5 @@ def _magnitudes(graph: Graph, feeds: Iterable[Feed]) -> Iterator[tuple[str, np.n
         if node.op == "layer_norm":
             source = graph.affines.get(node.inputs[0])
             variances = [values[node.inputs[0]].var(2).max() for values in traces]
-            yield (
-                f"the variance in {node.name}",
-                max(variances) * (source.scale if source else 1) ** 2,
-            )
+            step = source.scale if source else 1
+            yield f"the variance in {node.name}", max(variances) * step**2

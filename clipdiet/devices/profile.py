@@ -75,7 +75,7 @@ class Profile:
 
 def profile_files() -> dict[str, Path]:
     """The shipped profiles, and over them those in the folder `$CLIPDIET_DEVICES`."""
-    folders = [_SHIPPED, *map(Path, filter(None, [os.environ.get("CLIPDIET_DEVICES")]))]
+    folders = _SHIPPED, Path(os.environ.get("CLIPDIET_DEVICES") or _SHIPPED)
     return {path.stem.lower(): path for f in folders for path in sorted(f.glob("*.toml"))}
 
 

@@ -1,6 +1,7 @@
 """Compile for Qualcomm Hexagon with onnxruntime-qnn, and run the result in its emulator."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,9 +22,8 @@ def compile_model(
     model: Path, profile: Profile, tower: str, output: Path, cosine: Callable[[Runner], float]
 ) -> list[Finding]:
     """The compiled file goes into the folder `output`. `cosine` holds it to the simulation."""
-    require()
     target = Accelerator(QNN, {key: str(value) for key, value in vars(profile.qnn).items()})
-    compiled = output / model.name
+    compiled, finding = output / model.name, partial(Finding, profile.name, tower)
     context = {"enable": "1", "embed_mode": "1", "file_path": str(compiled)}
     settings = NO_FALLBACK | {f"ep.context_{key}": value for key, value in context.items()}
     try:
@@ -31,20 +31,12 @@ def compile_model(
         session = onnx_session(compiled.read_bytes(), None, target, NO_FALLBACK)
     except Exception as error:  # onnxruntime's errors share no base.
         reason = str(error).strip().rpartition(" : ")[2]
-        return [Finding(profile.name, tower, "placement", "compiled", False, reason)]
+        return [finding("placement", "compiled", False, reason)]
     nodes = [node.op_type for node in onnx.load(compiled).graph.node]
     summary = f"{nodes.count('EPContext')} partition, with CPU fallback off"
     lowest = cosine(Runner(lambda feed: session.run(None, feed)[0]))
     agreement = f"cosine {lowest:.4f} with the simulation"
     return [
-        Finding(profile.name, tower, "placement", "compiled", nodes == ["EPContext"], summary),
-        Finding(
-            profile.name,
-            tower,
-            "output",
-            "emulated",
-            lowest >= LOWEST_INEXACT_COSINE,
-            agreement,
-            lowest,
-        ),
+        finding("placement", "compiled", nodes == ["EPContext"], summary),
+        finding("output", "emulated", lowest >= LOWEST_INEXACT_COSINE, agreement, lowest),
     ]

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,7 +24,7 @@ def require() -> None:
 def compile_model(model: Path, profile: Profile, tower: str, output: Path) -> list[Finding]:
     """The compiled file goes into the folder `output`."""
     require()
-    target = profile.vela
+    target, placement = profile.vela, partial(Finding, profile.name, tower, "placement", "compiled")
     assert target
     with TemporaryDirectory() as scratch:
         options = {
@@ -42,16 +43,14 @@ def compile_model(model: Path, profile: Profile, tower: str, output: Path) -> li
         counts = dict(re.findall(r"^(CPU|NPU) operators = (\d+)", done.stdout, re.MULTILINE))
         if done.returncode or len(counts) < 2:
             last = (done.stdout + done.stderr).strip().rpartition("\n")[2]
-            return [
-                Finding(profile.name, tower, "placement", "compiled", False, f"vela failed: {last}")
-            ]
+            return [placement(False, f"vela failed: {last}")]
         (table,) = Path(scratch).glob("*_summary_*.csv")
         (figures,) = csv.DictReader(table.read_text().splitlines())
         shutil.copyfile(Path(scratch, f"{model.stem}_vela.tflite"), output / model.name)
     cpu, npu = int(counts["CPU"]), int(counts["NPU"])
     summary = f"{npu} of {cpu + npu} operators on the NPU"
     findings = [
-        Finding(profile.name, tower, "placement", "compiled", not cpu, summary, npu / (cpu + npu)),
+        placement(not cpu, summary, npu / (cpu + npu)),
         within(profile, tower, "SRAM", "compiled", float(figures["sram_memory_used"]), "KB"),
     ]
     if not cpu:  # Its estimate leaves out whatever runs on the CPU.

@@ -49,10 +49,8 @@ def write_lookup(codebook: Codebook, path: Path) -> None:
     if codebook.fine.signed:
         # Each byte's own sign, and a 1 after them for the taps that fall before the fine layer.
         own = build("Gather", np.repeat(np.array([1, -1], np.float32), 128), codes)
-        own, places = (
-            build("Pad", own, ints(0, 0, 0, 1), np.float32(1)),
-            np.arange(codebook.code_bytes),
-        )
+        own = build("Pad", own, ints(0, 0, 0, 1), np.float32(1))
+        places = np.arange(codebook.code_bytes)
         for tap in TAPS:
             sources = np.where(places - tap >= codebook.scan_bytes, places - tap, len(places))
             shares = build("Mul", shares, build("Gather", own, sources, axis=1))

@@ -21,7 +21,6 @@ from clipdiet.devices.profile import Profile, load_profile
 from clipdiet.distill.architectures import image_network
 from clipdiet.distill.balance import head_of
 from clipdiet.distill.presets import PRESETS
-from clipdiet.distill.student import pixel_input
 from clipdiet.distill.teacher import DEFAULT_TEACHER, Teacher
 from clipdiet.errors import InputError
 from clipdiet.export.formats import file_format
@@ -132,7 +131,7 @@ def _findings(network: Network, pixels: Pixels, profile: Profile, here: bool) ->
     yield from (listed := list(check(network.topology, profile, "image")))
     if not (here or profile.vela) or not all(finding.passed for finding in listed):
         return
-    calibrate(network, [pixel_input(pixels)], "minmax")
+    calibrate(network, photo_batches(pixels), "minmax")
     with TemporaryDirectory() as scratch:
         file, output = Path(scratch, "image" + SUFFIXES[profile.format]), Path(scratch, "compiled")
         file_format(profile.format).write(network.to_graph(), file)

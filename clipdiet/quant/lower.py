@@ -18,19 +18,8 @@ Arguments = Mapping[str, Any]
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _REARRANGING = {
     *("view", "reshape", "flatten", "unflatten", "permute", "transpose", "squeeze", "unsqueeze"),
-    *(
-        "select",
-        "slice",
-        "unbind",
-        "split",
-        "chunk",
-        "contiguous",
-        "clone",
-        "alias",
-        "mT",
-        "t",
-        "movedim",
-    ),
+    *("select", "slice", "unbind", "split", "chunk", "contiguous", "clone", "alias"),
+    *("mT", "t", "movedim"),
 }
 
 

@@ -67,9 +67,8 @@ class ProductQuantizer(nn.Module):
         """[n, code_bytes] to [n, dim]."""
         packed, fine = np.hsplit(codes, [self.codebook.scan_bytes])
         axes = len(self.decoder)
-        coordinates = self.scan.look_up(unpack_nibbles(packed), axes) + self.fine.look_up(
-            fine, axes
-        )
+        coarse = self.scan.look_up(unpack_nibbles(packed), axes)
+        coordinates = coarse + self.fine.look_up(fine, axes)
         return coordinates @ (self.log_gains.exp()[:, None] * self.decoder) + self.mean
 
     def forward(self, vectors: Tensor) -> Tensor:
