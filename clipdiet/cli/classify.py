@@ -68,7 +68,7 @@ def command(
     given, counts = inputs or [], Counter[bool]()
     piped = Path("-") in given
     with running(json):
-        from clipdiet.pipeline.classify import classify
+        from clipdiet.pipeline.classify import classify, tile_notes
 
         if json and as_csv:
             raise InputError("choose one of --json and --csv")
@@ -100,11 +100,14 @@ def command(
                 echo(printable(line), err=json or as_csv or not whole)
         if as_csv:
             _write_csv(_COLUMNS)
-        first_error = None
-        with suppress(KeyboardInterrupt) if watch else nullcontext():
+        first_error, warned = None, whole
+        with nullcontext() if whole else suppress(KeyboardInterrupt):
             for result in done.results:
                 counts[result.status == "error"] += 1
                 first_error = first_error or (result.error and f"{result.path}: {result.error}")
+                for note in () if warned else tile_notes(done.classifier.card, len(result.tiles)):
+                    echo(note, err=True)
+                    warned = True
                 if as_csv:
                     _write_csv(_record(result))
                 elif not whole:

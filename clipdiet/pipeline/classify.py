@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +15,7 @@ from clipdiet.export.formats import file_format
 from clipdiet.pipeline.learn import Learnt, blank_pictures, from_examples, from_labels
 from clipdiet.pipeline.models import ModelSource, load_model
 from clipdiet.runtime.backends import Backend
-from clipdiet.runtime.classifier import Classifier, Result
+from clipdiet.runtime.classifier import Card, Classifier, Result
 from clipdiet.runtime.encoder import Skipped
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import load_pixels
@@ -77,10 +78,7 @@ def classify(
     frames = [] if watch else _frames(paths)
     if files := targets(as_paths(export)):
         # Before the work, so that a missing extra is named at once.
-        from clipdiet.export import golden
-
-        import onnx  # noqa: F401  # isort: skip
-
+        import_module("onnx")
         for kind in files.values():
             file_format(kind)
 
@@ -103,18 +101,21 @@ def classify(
             )
     judge, exported = learnt.classifier, tuple[ExportedFile, ...]()
     if files and learnt.graph:
+        from clipdiet.export import golden
+
         size = judge.card.image_size
         generated = [load_pixels(golden.picture(), size)[None], *blank_pictures(size)[::12]]
         exported = export_classifier(learnt.graph, files, [*learnt.probes, *generated])
 
     results: Iterable[Result]
+    notes = learnt.notes
     if watch:
         results = arrivals.watch(paths, judge.classify, _failed, settle)
     elif isinstance(inputs, Iterator):
         results = (arrivals.when_whole(Path(path), judge.classify, _failed) for path in inputs)
     else:
         results = _judge_all(judge, frames)
-    notes = (*learnt.notes, *_tile_notes(judge, results if isinstance(results, list) else []))
+        notes += tuple(tile_notes(judge.card, max((len(r.tiles) for r in results), default=0)))
     return Classification(results, judge, notes, learnt.skipped, exported)
 
 
@@ -169,10 +170,10 @@ def _judge_all(judge: Classifier, frames: Sequence[Path | Skipped]) -> list[Resu
     return results
 
 
-def _tile_notes(judge: Classifier, results: Sequence[Result]) -> Iterator[str]:
-    trial, most = judge.card.trial, max((len(result.tiles) for result in results), default=0)
-    if trial and trial.needed(most) > max(trial.tested, trial.needed()):
+def tile_notes(card: Card, tiles: int) -> Iterator[str]:
+    """What has to be said of frames with so many tiles."""
+    if (trial := card.trial) and trial.needed(tiles) > max(trial.tested, trial.needed()):
         yield (
-            f"On frames of {most} tiles the limit for {100 * trial.false_alarm_rate:g}% false "
-            f"alarms a frame is an estimate. Showing it takes {trial.needed(most)} examples."
+            f"On frames of {tiles} tiles the limit for {100 * trial.false_alarm_rate:g}% false "
+            f"alarms a frame is an estimate. Showing it takes {trial.needed(tiles)} examples."
         )

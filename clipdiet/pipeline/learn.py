@@ -2,13 +2,14 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from clipdiet import progress
@@ -20,9 +21,9 @@ from clipdiet.export.ports import output_port
 from clipdiet.pipeline.embed import encode_sentences
 from clipdiet.pipeline.models import ModelSource, load_model
 from clipdiet.quant import few_shot
-from clipdiet.quant.few_shot import FEWEST_TESTED, Examples
+from clipdiet.quant.few_shot import FEWEST_TESTED, Examples, HeldOut
 from clipdiet.quant.graph import Graph
-from clipdiet.quant.head import Features, Reals, joined, with_features
+from clipdiet.quant.head import Features, joined, with_features
 from clipdiet.quant.simulate import simulate
 from clipdiet.quant.zero_shot import zero_shot_head
 from clipdiet.runtime.backends import Backend, Feed, Runner, open_onnx, open_tflite
@@ -30,7 +31,7 @@ from clipdiet.runtime.classifier import CARD_KEY, Card, Classifier, Trial
 from clipdiet.runtime.encoder import Encoder, Skipped, unit
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import Pixels, load_frame, load_pixels
-from clipdiet.runtime.tiles import MOST_TILES, Layout, cut
+from clipdiet.runtime.tiles import LONG, MOST_TILES, Layout, cut
 from clipdiet.storage import StrPath
 
 GOOD_PARTS_RATE, CLASSES_RATE = 0.05, 0.02
@@ -43,6 +44,7 @@ _TEMPLATES = (
 _EVERYDAY_TEXTS = 256
 # How much wider or taller than any example a frame may be, and still be resized whole.
 _STRETCH = 1.5
+_FAR_OUT, _MOST_DOUBTS = 4, 10
 _USE_EXAMPLES = (
     "Label names suit everyday objects, and are near chance on industrial parts and textures. "
     "For those, put about ten pictures of each class in a folder of its own, and use --examples."
@@ -215,57 +217,76 @@ def from_examples(
         raise InputError(f"{folder}: no example of {min(missing)!r} can be read")
     classes = np.array([names.index(labelled[path]) for path in features])
     examples = Examples(list(features.values()), classes, tower.widths)
-    details = np.array(grains)
-    learnt = from_features(tower, examples, details, names, false_alarm_rate, layout, good)
-    notes = list(learnt.notes)
+    kept, notes, aside = few_shot.distinct(examples, np.array(grains)), [], ""
+    if copies := len(classes) - len(kept):
+        aside = f", without {copies} near-copies"
+        notes.append(f"{copies} examples are near-copies of others, and were set aside.")
+    examples, paths = examples.only(kept), np.array(list(features), object)[kept]
+    counts = np.bincount(examples.classes)
+    _require_enough(int(counts[counts > 1].sum()), aside, false_alarm_rate, len(names))
+
+    held = few_shot.leave_out(examples)
+    limit, trial, allowances = _calibrated(examples, held, false_alarm_rate)
+    notes += [*_limit_notes(trial), *_doubts(examples, held, paths, names)]
     if crops:
         notes.append(f"{len(crops)} examples do not hold the region, so they are taken as crops.")
     if len(names) > 1 and max(map(len, features.values())) > 1:
         notes.append("Examples were cut into tiles, and every tile counts as its example's class.")
-    return replace(learnt, notes=tuple(notes), skipped=tuple(skipped), probes=tuple(probes))
+    elif layout.aspects and not layout.tile and not 1 / LONG <= layout.aspects[1] <= LONG:
+        notes.append(
+            "The examples are long, so they and the frames are squashed and lose small marks. "
+            "Crop each example about square around its defect: frames are then cut into tiles."
+        )
+    head = few_shot.few_shot_head(examples, limit, tower.blanks)
+    made = tower.finish(
+        head, labels=tuple(names), good=good, layout=layout, allowances=allowances, trial=trial
+    )
+    return Learnt(*made, tuple(notes), tuple(skipped), tuple(probes))
 
 
-def from_features(
-    tower: Tower,
-    given: Examples,
-    grains: Reals,
-    names: Sequence[str],
-    asked: float | None = None,
-    layout: Layout | None = None,
-    good: str | None = None,
-) -> Learnt:
-    """The rest of `from_examples`, once the pictures are embedded. `asked` is the rate."""
-    examples, notes = given.only(few_shot.distinct(given, grains)), []
-    counts, aside = np.bincount(examples.classes), ""
-    if copies := len(given.classes) - len(examples.classes):
-        aside = f", without {copies} near-copies"
-        notes.append(f"{copies} examples are near-copies of others, and were set aside.")
-    _require_enough(int(counts[counts > 1].sum()), aside, asked, len(names))
-    rate = asked or (GOOD_PARTS_RATE if len(names) == 1 else CLASSES_RATE)
-    held = few_shot.leave_out(examples)
+def _calibrated(
+    examples: Examples, held: HeldOut, asked: float | None
+) -> tuple[float | None, Trial, tuple[int, ...]]:
+    """The limit for frames like the examples, the trial, and the allowances for more tiles."""
+    counts = np.bincount(examples.classes)
+    rate = asked or (GOOD_PARTS_RATE if len(counts) == 1 else CLASSES_RATE)
     tiles = int(np.median(list(map(len, examples.features))))
     limit, allowances = None, [0]
     if len(held.distances) >= FEWEST_TESTED:
-        limit, slope = held.limit(rate), few_shot.steps_a_limit(len(names))
+        limit, slope = held.limit(rate), few_shot.steps_a_limit(len(counts))
         for count in range(2, MOST_TILES + 1):
             further = held.limit(rate * min(1, tiles / count)) / limit - 1
             # The lowest score stands for every greater distance too, so it must stay a rejection.
             allowances.append(min(int(np.ceil(slope * further - 1e-9)), 254 - slope))
-    confusion = np.zeros((len(names), len(names) + 1), int)
-    verdicts = np.where(held.distances > (limit or np.inf), len(names), held.nearest)
-    np.add.at(confusion, (held.classes, verdicts), 1)
+    confusion = np.zeros((len(counts), len(counts) + 1), int)
+    verdicts = np.where(held.distances > (limit or np.inf), len(counts), held.nearest)
+    np.add.at(confusion, (examples.classes[held.positions], verdicts), 1)
     table = tuple(map(tuple, confusion.tolist()))
     trial = Trial(tuple(counts.tolist()), table, rate, tiles, strict=asked is not None)
-    if limit is None:
-        notes.append('With so few examples "none of these" is a guess. Give about ten a class.')
+    return limit, trial, tuple(allowances)
+
+
+def _limit_notes(trial: Trial) -> Iterator[str]:
+    if trial.tested < FEWEST_TESTED:
+        yield 'With so few examples "none of these" is a guess. Give about ten a class.'
     elif trial.tested < trial.needed():
-        notes.append(
-            f"The limit for {rate:.0%} false alarms is an estimate. {trial.tested} examples show "
-            f"only that there are at most {1 / (trial.tested + 1):.1%}: give {trial.needed()}."
+        yield (
+            f"The limit for {trial.false_alarm_rate:.0%} false alarms is an estimate. "
+            f"{trial.tested} examples show only that there are at most "
+            f"{1 / (trial.tested + 1):.1%}: give {trial.needed()}."
         )
-    head = few_shot.few_shot_head(examples, limit, tower.blanks)
-    card = dict(labels=tuple(names), good=good, layout=layout or Layout(), trial=trial)
-    return Learnt(*tower.finish(head, allowances=tuple(allowances), **card), tuple(notes))
+
+
+def _doubts(examples: Examples, held: HeldOut, paths: NDArray, names: Sequence[str]) -> list[str]:
+    """The examples to look at again. One bad part among the good ones can set the limit."""
+    doubts, usual = [], np.median(held.distances) if len(held.distances) else 0
+    for at in np.argsort(-held.distances):
+        position, nearest, times = held.positions[at], held.nearest[at], held.distances[at] / usual
+        if times > _FAR_OUT:
+            doubts.append(f"{paths[position]} is {times:.0f} times as far out as most examples.")
+        elif nearest != examples.classes[position]:
+            doubts.append(f"{paths[position]} looks more like {names[nearest]}.")
+    return [f"Check: {doubt}" for doubt in doubts[:_MOST_DOUBTS]]
 
 
 def _require_enough(count: int, aside: str, asked: float | None, classes: int) -> None:
@@ -319,7 +340,7 @@ def _shaped(layout: Layout, sizes: Sequence[tuple[int, int]], alone: bool) -> La
     aspects = [width / height for width, height in sizes]
     usual = float(np.median(aspects))
     # Every tile of a good part is good, so long ones are tiled too. A defect's tiles are not.
-    if alone and not layout.aspects[0] <= usual <= layout.aspects[2]:
+    if alone and not 1 / LONG <= usual <= LONG:
         return layout
     tallest, widest = np.clip([min(aspects), max(aspects)], usual / _STRETCH, usual * _STRETCH)
     return replace(layout, aspects=(float(tallest / _STRETCH), usual, float(widest * _STRETCH)))

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from clipdiet import progress
+from clipdiet.data.folders import spread
 from clipdiet.quant.graph import Affine, Graph
 from clipdiet.quant.head import CENTRED, Balls, Features, Head, Reals
 from clipdiet.runtime.pixels import Pixels
 
 FEWEST_TESTED = 3
 _RANK, _SHRINKAGE, _MOST_ROWS = 32, 0.2, 384
+_MOST_LEARNT = 1000
 _EMBEDDING_WEIGHT = 2.0
 _TYPICAL_STEPS, _MOST_STEPS = 16, 110
 # Folds times rows, which is what the time goes by. Up to 80 examples, each is a fold of its own.
@@ -42,8 +44,12 @@ class Examples:
 
     @cached_property
     def rows(self) -> tuple[Features, NDArray[np.integer]]:
-        """Every tile, and its class."""
-        return np.vstack(self.features), self.classes.repeat(list(map(len, self.features)))
+        """The tiles to learn from, and their classes. Past a thousand, more add nothing."""
+        classes = self.classes.repeat(list(map(len, self.features)))
+        labels = range(classes.max() + 1)
+        most = max(10, _MOST_LEARNT // len(labels))
+        kept = [i for label in labels for i in spread(list(np.flatnonzero(classes == label)), most)]
+        return np.vstack(self.features)[kept], classes[kept]
 
 
 def grain(pixels: Pixels) -> Reals:
@@ -60,10 +66,10 @@ def distinct(examples: Examples, grains: Reals) -> list[int]:
     """
     kept: list[int] = []
     for label in np.unique(examples.classes):
-        members = np.flatnonzero(examples.classes == label)
-        exact = {examples.features[i].tobytes(): i for i in members[::-1].tolist()}
+        own = np.flatnonzero(examples.classes == label).tolist()
+        exact = {examples.features[i].tobytes(): i for i in reversed(own)}
         members = np.sort(list(exact.values()))
-        x = np.array([examples.features[i].mean(0) for i in members], np.float32)
+        x = np.array([examples.features[i].mean(0) for i in members.tolist()], np.float32)
         x, details = (x - x.mean(0)) * _gains(x.var(0), examples.widths), grains[members]
         near = _COPY_SHARE * _usual_distance(x)
         # Parts in a fixture all have the same detail, and then it tells nothing.
@@ -153,7 +159,7 @@ class _Metric:
 class HeldOut:
     """What became of the examples when they were left out. A class's only example never is."""
 
-    classes: NDArray[np.integer]
+    positions: NDArray[np.integer]
     nearest: NDArray[np.integer]
     distances: Reals
     """Of each example's worst tile from the class nearest to that tile."""
@@ -193,7 +199,7 @@ def leave_out(examples: Examples) -> HeldOut:
             ):
                 nearest[i], distances[i] = found.mean(0).argmin(), found.min(1).max()
             advance(1)
-    return HeldOut(classes[tested], nearest[tested], distances[tested])
+    return HeldOut(tested, nearest[tested], distances[tested])
 
 
 def steps_a_limit(classes: int) -> int:
@@ -218,7 +224,9 @@ def few_shot_head(examples: Examples, limit: float | None, blanks: Features) -> 
     # A smooth class can reach a blank picture. Such a blank takes half the way to the examples.
     rows = metric.values(blanks)
     reach = Balls.around(list(rows[:, None])).distances(metric.rows).min(0) / 2
-    close = (metric.balls.distances(rows).min(1) < 4 * limit) & (reach > 3 * blanks.shape[1])
+    close = (metric.balls.distances(rows).min(1) < 256 / slope * limit) & (
+        reach > 3 * blanks.shape[1]
+    )
     if close.any():
         balls = Balls.around(list(rows[close, None]), reach[close])
         rivals.append(head.nearness(both, balls, 4 * slope, affine))

@@ -34,6 +34,7 @@ FEATURES = Affine(1 / 128, 0)
 CENTRED = Affine(1 / 128, 128)
 # Not a round number, so that no mean falls half way between two steps.
 _FINER_MEAN = 2.83
+_ROWS_AT_ONCE = 128
 
 
 class Head:
@@ -102,10 +103,14 @@ class Head:
 
     def values(self, name: str, features: Features) -> Reals:
         """The value `name` for each row of `features`, [n, channels], in steps from zero."""
-        graph = self.graph
-        source = Input("features", (1, *features.shape))
-        many = Graph(Topology((source,), graph.topology.nodes), graph.affines, graph.weights)
-        return trace(many, {"features": features})[name][0]
+        parts = []
+        for rows in np.array_split(features, 1 + len(features) // _ROWS_AT_ONCE):
+            topology = Topology(
+                (Input("features", (1, len(rows), rows.shape[1])),), tuple(self._nodes)
+            )
+            found = trace(Graph(topology, self.affines, self._weights), {"features": rows})
+            parts.append(found[name][0].astype(np.float32))
+        return np.concatenate(parts)
 
     def _storable(self, x: str, factors: Reals, affine: Affine) -> Reals:
         """The nearest multipliers whose weight scales float16 holds, as Core ML needs."""
@@ -119,7 +124,7 @@ class Head:
         self._weights[name] = Weights(
             values.astype(np.int8)[:, None, None, :],
             _half(factors * affine.scale / self.affines[x].scale),
-            np.clip(np.rint(bias / factors), -(2**30), 2**30).astype(np.int32),
+            np.clip(np.rint(np.divide(bias, factors)), -(2**30), 2**30).astype(np.int32),
         )
         return name
 
@@ -139,7 +144,7 @@ class Balls:
 
     def integers(self) -> tuple[Reals, Reals]:
         """Weights and constants, such that a distance is `constant - 4 * weights @ both`."""
-        halves = np.clip(np.rint(self.centres / 2), -WEIGHT_LIMIT, WEIGHT_LIMIT)
+        halves = np.clip(np.rint(self.centres.astype(np.float64) / 2), -WEIGHT_LIMIT, WEIGHT_LIMIT)
         values = np.hstack([halves, np.full_like(halves, -32)])
         return values, 4 * np.square(halves).sum(1) + self.offsets
 

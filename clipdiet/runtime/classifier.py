@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -74,7 +74,7 @@ class Card:
             raise InputError(f"the good class {self.good!r} is not among {', '.join(self.labels)}")
 
     def to_json(self) -> str:
-        return json.dumps(TypeAdapter(Card).dump_python(self, mode="json"))
+        return json.dumps(asdict(self))
 
 
 @dataclass(frozen=True)
@@ -200,6 +200,8 @@ def _picture(frame: Frame) -> Image.Image:
         if not (grey or (frame.shape[2:] == (3,) and frame.dtype == np.uint8)) or not frame.size:
             raise InputError("an array must be uint8 [h, w, 3], or uint8 or uint16 [h, w]")
         return load_frame(Image.fromarray(frame))
+    if not isinstance(frame, str | os.PathLike | bytes | Image.Image):
+        raise InputError(f"not a frame, but {type(frame).__name__}")  # A failed grab gives None.
     if isinstance(frame, str | os.PathLike) and os.path.exists(frame) and not os.path.isfile(frame):
         raise InputError("not a file")  # Opening a pipe would stop the line.
     return load_frame(frame)

@@ -12,6 +12,7 @@ from clipdiet.runtime.pixels import Pixels, load_pixels
 
 MOST_TILES = 1024
 SMALLEST_TILE = 16
+LONG = 2.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Layout:
     """Width and height. Without it, `aspects` decide."""
     overlap: float = 0.5
     """The least share of a tile that its neighbour covers too."""
-    aspects: tuple[float, float, float] | None = (0.4, 1.0, 2.5)
+    aspects: tuple[float, float, float] | None = (1 / LONG, 1.0, LONG)
     """Widths over heights. A region outside the first and the last is cut across its length, into
     tiles shaped as the second. With None it is squashed, whatever its shape."""
 

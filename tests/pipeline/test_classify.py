@@ -1,0 +1,253 @@
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from PIL import Image
+
+from clipdiet.devices import vela
+from clipdiet.devices.profile import load_profile
+from clipdiet.errors import CheckFailed, InputError
+from clipdiet.export import coreml_file, coreml_replay, onnx_file, tflite_file
+from clipdiet.pipeline.classify import classify
+from clipdiet.quant.graph import Graph
+from clipdiet.runtime.classifier import Classifier
+from clipdiet.runtime.pixels import load_pixels
+from clipdiet.runtime.tiles import Box
+from tests.surfaces import KINDS, class_folders, save, surface, washer
+
+NEW = [surface(kind, seed) for kind in KINDS for seed in range(100, 110)]
+TRUTH = np.repeat(KINDS, 10)
+NOISE = np.random.default_rng(1).integers(0, 256, (300, 300, 3), np.uint8)
+BLANKS = [*(Image.new("L", (320, 240), grey) for grey in (0, 125, 255)), Image.fromarray(NOISE)]
+
+
+def labels(classifier, frames):
+    results = list(classifier.classify_all(frames))
+    assert not any(result.error for result in results)
+    return np.array([result.label for result in results])
+
+
+def share(classifier, frames, label):
+    return np.mean(labels(classifier, frames) == label)
+
+
+def strip(seed, odd_at=None):
+    picture = surface("grain", seed, (1280, 160))
+    if odd_at is not None:
+        picture.paste(surface("streaks", seed), (odd_at, 0))
+    return picture
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    return class_folders(tmp_path_factory.mktemp("examples"))
+
+
+@pytest.fixture(scope="module")
+def sorter(examples, tmp_path_factory):
+    return classify(examples=examples, export=tmp_path_factory.mktemp("files") / "parts")
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("good"), [surface("grain", seed) for seed in range(19)])
+
+
+def test_examples_sort_new_pictures_and_reject_the_rest(sorter, sample_photos):
+    assert np.mean(labels(sorter.classifier, NEW) == TRUTH) >= 0.9
+    assert share(sorter.classifier, [*BLANKS, sample_photos / "chelsea.png"], None) == 1
+    assert np.array_equal(sorter.classifier.card.trial.confusion, 8 * np.eye(3, 4))
+
+
+def test_a_misfiled_example_shows_in_the_confusion(examples, tmp_path):
+    shutil.copytree(examples, tmp_path, dirs_exist_ok=True)
+    surface("spots", 50).save(tmp_path / "grain/misfiled.png")
+    (tmp_path / "spots/broken.png").write_text("no picture")
+    done = classify(examples=tmp_path)
+    assert done.classifier.card.trial.confusion[0] == (8, 1, 0, 0)
+    assert any("misfiled.png looks more like spots" in note for note in done.notes)
+    assert [os.path.basename(file.path) for file in done.skipped] == ["broken.png"]
+
+
+def test_one_example_a_class_works_and_says_that_it_is_few(tmp_path):
+    done = classify(examples=class_folders(tmp_path, count=1))
+    assert np.mean(labels(done.classifier, NEW) == TRUTH) >= 0.8 and "guess" in done.notes[0]
+    assert share(done.classifier, BLANKS, None) == 1
+
+
+def test_good_parts_alone(good):
+    done = classify(examples=good, false_alarm_rate=0.05)
+    assert share(done.classifier, [surface("grain", s) for s in range(100, 160)], "good") >= 0.85
+    assert share(done.classifier, [*NEW[10:], *BLANKS], None) == 1 and not done.notes
+    with pytest.raises(InputError, match="at least 99 different examples, and there are 19"):
+        classify(examples=good, false_alarm_rate=0.01)
+
+
+def test_a_bad_part_among_the_good_ones_is_named(good, tmp_path):
+    surface("spots", 0).save(shutil.copytree(good, tmp_path / "good") / "bad.png")
+    (note,) = classify(examples=tmp_path).notes
+    assert "bad.png" in note and "far out" in note
+
+
+def test_a_crack_in_a_part_that_is_otherwise_always_the_same(tmp_path):
+    save(tmp_path / "examples/washer", map(washer, range(10)))
+    done = classify(examples=tmp_path / "examples", export=tmp_path / "washers")
+    assert share(done.classifier, map(washer, range(100, 130)), "washer") >= 0.8
+    assert share(done.classifier, [washer(seed, True) for seed in range(100, 110)], None) == 1
+    assert "estimate" in done.notes[0] and "give 19" in done.notes[0]
+
+
+def test_a_blank_is_not_a_smooth_good_part(tmp_path):
+    def faint(seed):
+        shades = np.asarray(surface("spots", seed)) - 125.0
+        return Image.fromarray((100 + 3 * (seed % 20) + shades * (1 + seed % 5) / 25).astype("u1"))
+
+    classifier = classify(examples=save(tmp_path, map(faint, range(20)))).classifier
+    assert share(classifier, map(faint, range(100, 130)), "good") >= 0.8
+    assert share(classifier, [Image.new("L", (160, 160), g) for g in range(90, 170, 7)], None) == 1
+
+
+def test_near_copies_do_not_count(tmp_path):
+    rng = np.random.default_rng(0)
+    originals = [np.asarray(surface("grain", seed)) for seed in range(8)] * 3
+    noisy = [np.clip(x + rng.normal(0, 2, x.shape), 0, 255).astype(np.uint8) for x in originals]
+    save(tmp_path, map(Image.fromarray, noisy))
+    with pytest.raises(InputError, match="there are 8, without 16 near-copies"):
+        classify(examples=tmp_path, false_alarm_rate=0.05)
+    fresh = [surface("grain", seed) for seed in range(100, 120)]
+    assert share(classify(examples=tmp_path).classifier, fresh, "good") >= 0.8
+
+
+def test_a_wide_frame_is_tiled_and_the_rate_is_the_frames(good, tmp_path):
+    save(tmp_path, [strip(0, odd_at=800), *map(strip, range(1, 13))])
+    done = classify(tmp_path, examples=good)
+    odd, *clean = done.results
+    assert odd.label is None and len(odd.tiles) == 15 and abs(odd.tile.x - 800) <= 80
+    assert sum(result.label != "good" for result in clean) <= 2
+    assert "299 examples" in done.notes[0]
+    alone = done.classifier.classify(strip(1).crop((0, 0, 160, 160)))
+    assert clean[0].tiles[0].score > alone.score
+    tall = done.classifier.classify(strip(0, 800).resize((160, 1280)))
+    assert [tile.box.y for tile in tall.tiles] == list(range(0, 1121, 80))
+    (refused,) = classify(odd.path, examples=good, false_alarm_rate=0.05).results
+    assert refused.status == "error" and "needs 299 examples" in refused.error
+
+
+def test_whole_frames_as_examples_are_cut_as_frames_are(tmp_path):
+    save(tmp_path, map(strip, range(9)))
+    done = classify(examples=tmp_path, false_alarm_rate=0.1, region=(320, 0, 640, 160), overlap=0)
+    assert done.classifier.card.trial.tiles == 4
+    inside, outside = done.classifier.classify_all([strip(20, 640), strip(20, 0)])
+    assert (inside.label, inside.tile) == (None, Box(640, 0, 160, 160))
+    assert outside == done.classifier.classify(strip(20))
+    assert "lies outside" in done.classifier.classify(NEW[0]).error
+
+
+def test_the_worst_tile_names_the_frame(sorter):
+    found = sorter.classifier.classify(strip(0, 480))
+    assert found.label == "streaks" and abs(found.tile.x - 480) <= 80
+    assert sorter.classifier.using(good="streaks").classify(strip(0, 480)).label == "grain"
+    assert sorter.classifier.classify(strip(0)).label == "grain"
+
+
+def test_label_names(sample_photos, tmp_path):
+    done = classify(labels="cat, cup_of_coffee,motorcycle", export=tmp_path / "names")
+    photos = [sample_photos / name for name in ("chelsea.png", "coffee.png")]
+    for classifier in (done.classifier, Classifier.load(tmp_path / "names.tflite")):
+        assert list(labels(classifier, photos)) == ["cat", "cup_of_coffee"]
+        assert share(classifier, [*BLANKS, *NEW[::10]], None) == 1
+    assert "--examples" in done.notes[0]
+    # Blanks are no match even for names that would describe them.
+    assert share(classify(labels="wall,darkness,static noise").classifier, BLANKS, None) == 1
+
+
+def test_the_teacher_classifies_but_is_not_exported(teacher, sample_photos, tmp_path):
+    (result,) = classify(sample_photos / "chelsea.png", labels="cat,car", model=teacher).results
+    assert result.label == "cat"
+    with pytest.raises(InputError, match="cannot be exported"):
+        classify(labels="cat", model=teacher, export=tmp_path / "a.onnx")
+
+
+def test_frames_of_every_kind_and_none_raises(sorter, tmp_path):
+    judge, grey = sorter.classifier.classify, np.asarray(NEW[0])
+    assert judge(grey) == judge(np.dstack([grey] * 3)) == judge(grey * np.uint16(257))
+    assert judge(grey) == judge(NEW[0])
+    os.mkfifo(tmp_path / "pipe.png")
+    for bad in (b"", grey / 255, grey[:0], tmp_path / "absent", tmp_path / "pipe.png", "\0", None):
+        result = judge(bad)
+        assert (result.status, result.label, result.score) == ("error", None, None) and result.error
+
+
+def test_the_files_decide_as_the_process_does(sorter, examples):
+    frames = [*NEW, *BLANKS, strip(0, 480)]
+    expected = list(sorter.classifier.classify_all(frames))
+    for made in sorter.exported[:2]:
+        assert made.mean_steps == 0
+        assert list(Classifier.load(made.file).classify_all(frames)) == expected
+    assert (
+        list(classify(examples=examples, backend="tflite").classifier.classify_all(frames))
+        == expected
+    )
+    replayed = Classifier(sorter.classifier.card, coreml_replay.runner(sorter.exported[2].file))
+    assert list(labels(replayed, frames[::4])) == [result.label for result in expected[::4]]
+
+
+def test_an_app_needs_only_the_file(sorter):
+    onnx_path, tflite_path, package = (made.file for made in sorter.exported)
+    session = onnxruntime.InferenceSession(onnx_path)
+    text = session.get_modelmeta().custom_metadata_map["clipdiet"]
+    names = [*json.loads(text)["labels"], None]
+    for picture, name in ((NEW[10], "spots"), (BLANKS[0], None)):
+        (scores,) = session.run(["scores"], {"pixels": load_pixels(picture, 224)[None]})
+        assert scores.dtype == np.uint8 and names[scores.argmax()] == name
+    with open(tflite_path, "rb") as file:
+        model = schema.ModelT.InitFromPackedBuf(file.read())
+    assert model.buffers[model.metadata[0].buffer].data.tobytes().decode() == text
+    loaded = coreml_file.ct.models.MLModel(package, skip_model_load=True)
+    assert loaded.user_defined_metadata["clipdiet"] == text and os.sep not in text
+
+
+def test_ethos_u_takes_the_whole_classifier(sorter, tmp_path):
+    model = shutil.copy(sorter.exported[1].file, tmp_path / "parts.tflite")
+    (tmp_path / "out").mkdir()
+    placement, *_ = vela.compile_model(model, load_profile("ethos-u55"), "image", tmp_path / "out")
+    assert placement.value == 1
+
+
+def test_our_onnx_encoding_is_the_onnx_packages(starter):
+    content = onnx_file.to_bytes(Graph.from_bytes(starter.bundle.read("text.graph")), "text")
+    assert content == onnx.load_from_string(content).SerializeToString()
+    assert content == starter.bundle.read("text.onnx")
+
+
+def test_a_wrong_file_is_not_shipped(examples, tmp_path, monkeypatch):
+    def write(graph, path):
+        weights = dict(graph.weights)
+        name = next(name for name in weights if name.startswith("head"))
+        weights[name] = replace(weights[name], bias=weights[name].bias + 1)
+        path.write_bytes(tflite_file.to_bytes(replace(graph, weights=weights), "a"))
+
+    monkeypatch.setattr(tflite_file, "write", write)
+    with pytest.raises(CheckFailed, match="tflite"):
+        classify(examples=examples, export=[tmp_path / "a.onnx", tmp_path / "a.tflite"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_files_are_neither_replaced_nor_run(sorter, starter, tmp_path):
+    (tmp_path / "mine.onnx").write_bytes(starter.bundle.read("image.onnx"))
+    with pytest.raises(InputError, match="will not be replaced"):
+        classify(labels="cat", export=tmp_path / "mine")
+    with open(sorter.exported[0].file, "rb") as file:
+        content = file.read()
+    (tmp_path / "cut.onnx").write_bytes(content[9000:])
+    (tmp_path / "new.onnx").write_bytes(content.replace(b'_version": 1', b'_version": 9'))
+    causes = {"mine": "not a classifier", "cut": "damaged", "new": "Upgrade", "absent": "no such"}
+    for name, cause in causes.items():
+        with pytest.raises(InputError, match=cause):
+            Classifier.load(tmp_path / f"{name}.onnx")
