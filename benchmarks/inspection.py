@@ -89,21 +89,23 @@ class Bench:
 
     def classes(self) -> None:
         rows = []
-        for title, split, suffixes, draws in (
-            ("Steel defects", self.steel, (".onnx", ".tflite"), self.draws),
-            ("Caltech objects", self.objects, (".onnx",), max(1, self.draws // 4)),
+        for title, split, suffixes, draws, rate in (
+            ("Steel defects", self.steel, (".onnx", ".tflite"), self.draws, None),
+            ("Steel defects at a rate of 0.1", self.steel, (".onnx",), 6, 0.1),
+            ("Caltech objects", self.objects, (".onnx",), max(1, self.draws // 4), None),
         ):
             names, figures = list(split.examples), []
             truth = np.repeat(names, [len(split.held_out[name]) for name in names])
             held_out = [picture for name in names for picture in split.held_out[name]]
             for turn in range(draws):
                 examples = {name: self.draw(split.examples[name], 10) for name in names}
-                files = self.learn(examples, suffixes)
+                files = self.learn(examples, suffixes, false_alarm_rate=rate)
                 found = [labels(file, held_out) for file in files]
                 assert all((other == found[0]).all() for other in found)
                 foreign = self.foreign[turn % 4 :: 4]
                 absent = names[turn % len(names)]
-                (without,) = self.learn({n: p for n, p in examples.items() if n != absent})
+                fewer = {name: group for name, group in examples.items() if name != absent}
+                (without,) = self.learn(fewer, false_alarm_rate=rate)
                 figures.append(
                     [
                         np.mean(found[0] == truth),
