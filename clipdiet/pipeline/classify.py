@@ -104,7 +104,7 @@ def classify(
         from clipdiet.export import golden
 
         size = judge.card.image_size
-        generated = [load_pixels(golden.picture(), size)[None], *blank_pictures(size)[::12]]
+        generated = [load_pixels(golden.picture(), size)[None], *blank_pictures(size)[::16]]
         exported = export_classifier(learnt.graph, files, [*learnt.probes, *generated])
 
     results: Iterable[Result]

@@ -107,7 +107,8 @@ def blank_pictures(size: int) -> list[Pixels]:
     """What a camera gives with its lens capped, its lamp off or nothing before it."""
     rng = np.random.default_rng(0)
     arrays = [np.full((size, size), grey) for grey in range(0, 256, 17)]
-    for side in (size, 3 * size // 4):
+    # The noise of a small frame is enlarged with it, and then looks more like a texture.
+    for side in (size, 3 * size // 4, size // 2, size // 3):
         for grey in (40, 128, 215):
             arrays += [rng.normal(grey, noise, (side, side)) for noise in (2, 5, 12, 30)]
         arrays += [rng.uniform(0, 256, (side, side, *more)) for more in ((), (3,))]
