@@ -18,6 +18,7 @@ Histogram = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 _BINS = 2048
 _TAIL = 1e-5
+_SLACK = 1.1
 
 
 def calibrate(
@@ -27,10 +28,44 @@ def calibrate(
     apply(network, observe(network, batches), method)
 
 
+def widen(network: Network, batches: Sequence[Mapping[str, Tensor]]) -> None:
+    """Stretch the 8-bit ranges that are too narrow for `batches`. None shrinks."""
+    affines, stretched = network.affines(), dict[str, Range]()
+    for name, (low, high) in _shared(network, observe(network, batches), "mse").items():
+        scale, zero_point = affines[name].scale, affines[name].zero_point
+        lowest, highest = -zero_point * scale, (255 - zero_point) * scale
+        low, high = min(low, lowest), max(high, highest)
+        if name not in (*network.wide, "tokens") and high - low > _SLACK * (highest - lowest):
+            stretched[name] = low, high
+    for name, limits in stretched.items():
+        network.set_affine(name, _affine(*limits))
+    network.int8 = True
+
+
 def apply(
     network: Network, observed: Mapping[str, Histogram], method: Method, wide: Container[str] = ()
 ) -> None:
     """The groups in `wide` get 16 bits, with room for twice their largest value."""
+    for name, (low, high) in _shared(network, observed, method, wide).items():
+        largest = max(-low, high, 1e-6)
+        if network.groups[name] in wide:
+            network.set_affine(name, Affine.wide(largest / 2**14))
+        elif name == "tokens":  # The table is int8 about 0.
+            network.set_affine(name, Affine(2 * largest / 255, 128))
+        else:
+            network.set_affine(name, _affine(low, high))
+    network.int8 = True
+
+
+def _affine(low: float, high: float) -> Affine:
+    scale = max(high - low, 1e-6) / 255
+    return Affine(scale, round(-low / scale))
+
+
+def _shared(
+    network: Network, observed: Mapping[str, Histogram], method: Method, wide: Container[str] = ()
+) -> dict[str, Range]:
+    """Each value's range, which is that of its whole group."""
     ranges = {
         name: (_min_max if network.groups[name] in wide else _METHODS[method])(*seen)
         for name, seen in observed.items()
@@ -39,17 +74,7 @@ def apply(
     for name, (low, high) in ranges.items():
         lowest, highest = shared.get(network.groups[name], (low, high))
         shared[network.groups[name]] = min(low, lowest), max(high, highest)
-    ranges = {name: shared[network.groups[name]] for name in ranges}
-    if "tokens" in ranges:  # The table is int8 about 0.
-        largest = max(map(abs, ranges["tokens"]))
-        ranges["tokens"] = -largest, largest
-    for name, (low, high) in ranges.items():
-        scale = max(high - low, 1e-6) / 255
-        affine = Affine(scale, 128 if name == "tokens" else round(-low / scale))
-        if network.groups[name] in wide:
-            affine = Affine.wide(max(-low, high, 1e-6) / 2**14)
-        network.set_affine(name, affine)
-    network.int8 = True
+    return {name: shared[network.groups[name]] for name in ranges}
 
 
 def observe(network: Network, batches: Sequence[Mapping[str, Tensor]]) -> dict[str, Histogram]:

@@ -14,6 +14,9 @@ from clipdiet.quant.network import Network
 Batches = Sequence[Mapping[str, Tensor]]
 
 _DAMPING = 0.01
+# Errors must not be pushed to where the batches have nothing, and a model's old photos do.
+_WARM_DAMPING = 0.3
+_OVERHANG = 0.02
 _PATCHES = 1024
 _PASSING: tuple[Operator, ...] = ("add", "mul", "mean", "max", "mask")
 """A factor on a channel passes through these."""
@@ -86,12 +89,15 @@ def _relative(rows: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def round_weights(network: Network, batches: Batches) -> None:
+def round_weights(network: Network, batches: Batches, start: Network | None = None) -> None:
     """Put the weights of dense convolutions on their grids, each making up for those before it.
 
     This is the error feedback of optimal brain quantization. The bias takes up the mean error.
+    A network that grew from `start` keeps its grids, on which the unchanged layers lie already.
     """
     convs = [conv for conv in map(network.conv, network.convs) if not conv.node.depthwise]
+    if start:
+        convs = [c for c in convs if not torch.equal(c.weight, start.conv(c.node.name).weight)]
     sources = list({conv.node.inputs[0] for conv in convs})
     moments: dict[Conv, Tensor] = {}
     generator = torch.Generator().manual_seed(0)
@@ -107,7 +113,11 @@ def round_weights(network: Network, batches: Batches) -> None:
                 moments[conv] = moments.get(conv, 0) + (patches.T @ patches).double()
     for conv, moment in moments.items():
         conv.fit_scale()
-        moment.diagonal()[:-1] += _DAMPING * moment.diagonal()[:-1].mean() + 1e-9
+        if start:
+            grid = start.conv(conv.node.name).log_scale
+            conv.log_scale.copy_(grid.where(conv.log_scale < grid + _OVERHANG, conv.log_scale))
+        damping = _WARM_DAMPING if start else _DAMPING
+        moment.diagonal()[:-1] += damping * moment.diagonal()[:-1].mean() + 1e-9
         spread = torch.linalg.cholesky(torch.linalg.inv(moment), upper=True).float()
         rows = torch.cat([conv.weight.flatten(1), conv.bias[:, None]], dim=1).T.contiguous()
         scale, limit = conv.scale.flatten(), conv.node.weight_limit

@@ -21,7 +21,7 @@ def command(
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
-    """Train a student, in float and then under INT8. Resumes if it was stopped."""
+    """Train a student, or adapt one without forgetting. Resumes if it was stopped."""
     silence_followers()
     with running(json):
         from clipdiet.distill.recipe import load_recipe
@@ -41,6 +41,7 @@ def command(
         return print_json(result)
     tables.skipped(result.skipped)
     tables.figures(result.figures)
-    for note in (*result.notes, *(result.diagnostics.advice if result.diagnostics else ())):
+    tables.changes(result.gain, result.forgetting)
+    for note in (*result.notes, *result.advice):
         say(note)
     say(f"Trained on {result.photos.train} photos. The run is in {output}.")

@@ -12,7 +12,7 @@ Data = Annotated[
     list[Path], Argument(help="Folders of photos, with or without captions, or shards.")
 ]
 General = Annotated[
-    list[Path] | None, Option(help="General photos to mix in. May be given many times.")
+    list[Path] | None, Option(help="Old or general photos to replay. May be given many times.")
 ]
 ModelName = Annotated[str, Option(help="A bundle, starter, teacher or teacher:NAME.")]
 Backend = Annotated[BackendName | None, Option(help="The runtime. ONNX if the bundle has it.")]

@@ -9,6 +9,7 @@ from clipdiet.runtime.manifest import Figures, Finding, Recall
 
 if TYPE_CHECKING:
     from clipdiet.export.verify import Verification
+    from clipdiet.pipeline.changes import Change
     from clipdiet.pipeline.export import Exported
     from clipdiet.pipeline.search import Hit
 
@@ -46,6 +47,17 @@ def figures(measured: Sequence[Figures]) -> None:
     table([header, *rows])
 
 
+def changes(gain: Sequence["Change"], forgetting: Sequence["Change"]) -> None:
+    from clipdiet.pipeline.changes import caveat
+
+    if gain:
+        say("Against the starting model:")
+        kinds = {"Gain": gain, "Forgetting": forgetting}
+        rows = [[kind, *change.cells] for kind, found in kinds.items() for change in found]
+        table([["", "On", "Measure", "Before", "After", "Change"], *rows])
+        say(caveat(forgetting))
+
+
 def verification(checked: "Verification") -> None:
     rows = [
         [
@@ -70,6 +82,7 @@ def findings(found: Sequence[Finding]) -> None:
 def exported(result: "Exported") -> None:
     verification(result.verification)
     figures(result.figures)
+    changes(result.gain, result.forgetting)
     for kind, cosines in result.fidelity.items():
         say(
             f"{kind} against the float student: "

@@ -67,6 +67,16 @@ class Frozen:
         network.cpu()
         return rows
 
+    def features(self, network: Network) -> Rows:
+        """What goes into the head."""
+        return self.photos(network, head_of(network.topology).inputs[0])
+
+    def vectors(self, network: Network) -> Rows:
+        """What comes out of it."""
+        self.features(network)
+        rows = self.photos(network, head_of(network.topology).name)
+        return replace(rows, shape=rows.shape[2:])
+
     def texts(self, tower: TextTower) -> Rows:
         name = _digest([tower.network.int8], tower.state_dict().values())
         rows = Rows(self.folder / f"texts-{name}.rows", "f2", self.corpus.text_targets.shape)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import tee
 
 import numpy as np
@@ -87,20 +88,24 @@ class PhotoPass:
         """Of the user's photos and of the general ones. Each side is in the order of digests."""
         query = "SELECT row FROM photos WHERE general = ? ORDER BY digest"
         sources = [self.files.ledger.numbers(query, general) for general in (0, 1)]
-        sample = np.concatenate([rows[:_GROUPED] for rows in sources])
-        traits = self._traits(sample)
-        groups, digests = traits.groups(), self.files.ledger.digests(sample)
-        dealt = []
-        for at in np.split(np.arange(len(sample)), [len(sources[0][:_GROUPED])]):
-            sides = split(groups[at], [digests[i] for i in at]) if len(at) else Split(at, at, at)
-            dealt.append([at[side] for side in vars(sides).values()])
-        reserved = np.concatenate([side for sides in dealt for side in sides[1:]])
-        measured, splits = self._traits(sample[reserved], traits), []
-        for rows, (train, *others) in zip(sources, dealt, strict=True):
-            parts = [sample[train[~np.isin(groups[train], groups[reserved])]]]
-            for part in chunks(rows[_GROUPED:], 4096):
-                parts.append(part[~self._traits(part, traits).links(measured).any(1)])
-            splits.append(Split(np.concatenate(parts), *(sample[side] for side in others)))
+        splits, measured = [], []
+        # Each has means of its own. Beside general photos, all from one camera would look alike.
+        for rows in sources:
+            if not len(sample := rows[:_GROUPED]):
+                splits.append(Split(rows, rows, rows))
+                continue
+            traits = self._traits(sample)
+            sides = split(traits.groups(), self.files.ledger.digests(sample))
+            train, *reserved = (sample[side] for side in vars(sides).values())
+            splits.append(Split(np.concatenate([train, rows[_GROUPED:]]), *reserved))
+            measured.append(self._traits(np.concatenate(reserved), traits))
+
+        def apart(rows: Positions) -> Positions:
+            return rows[~np.hstack([self._traits(rows, x).links(x) for x in measured]).any(1)]
+
+        for at, dealt in enumerate(splits):
+            parts = [dealt.train[:0], *map(apart, chunks(dealt.train, 4096))]
+            splits[at] = replace(dealt, train=np.concatenate(parts))
         return splits[0], splits[1]
 
     def add_views(self, train: Positions, recipe: Recipe) -> None:

@@ -88,6 +88,10 @@ class Recipe:
     drop_path: Chance = 0.0
     balance: Share = 0.9
     domain_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    continual: bool = True
+    """Whether a warm start is held to what it knew. Otherwise it is plainly fine-tuned."""
+    drift: Rate = 0.2
+    """How far the scores of old photos may move, against their spread for one query."""
     vocabulary_words: Count = 40_000
     nouns: Count = 30_000
     hint_layers: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(min_length=1)] = (3, 6, 9)

@@ -22,7 +22,7 @@ from clipdiet.distill.frozen import Frozen, cut_at
 from clipdiet.distill.hints import Adapters
 from clipdiet.distill.losses import discriminator
 from clipdiet.distill.recipe import Losses, Recipe, Stage
-from clipdiet.distill.rows import Rows, chunks
+from clipdiet.distill.rows import chunks
 from clipdiet.distill.sides import Fixed, Head, Photos, Side, Texts
 from clipdiet.distill.student import Student, pixel_input
 from clipdiet.distill.trainer import Curve, Distiller, fit
@@ -38,6 +38,9 @@ _CALIBRATION_TEXTS = 2048
 _SAMPLE = 4096
 _MATCH_ALONE = Losses(match=100, text_match=0, ranking=0, pairs=0, hard_negatives=0)
 
+Schedule = list[tuple[Callable[[], Curve | None], bool]]
+"""Each step, and whether it runs."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -46,6 +49,7 @@ class Plan:
     train_text: bool
     keep_ranges: bool
     calibrate_only: bool
+    continual: bool
 
 
 def keep_freed_memory() -> None:
@@ -78,11 +82,11 @@ class Stages:
     folder: Path
     cluster: Cluster
 
-    def train(self) -> dict[str, Curve]:
-        """Train the student in place, resuming from `folder`."""
-        student, plan = self.student, self.plan
-        in_float = not plan.keep_ranges
-        schedule: list[tuple[Callable[[], Curve | None], bool]] = [
+    def schedule(self) -> Schedule:
+        plan, in_float = self.plan, not self.plan.keep_ranges
+        if plan.calibrate_only:
+            return [(self.calibrate, True)]
+        return [
             (self.head, True),
             (self.image, in_float),
             (self.text, plan.train_text),
@@ -92,8 +96,11 @@ class Stages:
             (self.calibrate, in_float),
             (self.int8, True),
         ]
-        steps = {step.__name__: step for step, wanted in schedule if wanted}
-        steps = {"calibrate": self.calibrate} if plan.calibrate_only else steps
+
+    def train(self) -> dict[str, Curve]:
+        """Train the student in place, resuming from `folder`."""
+        student, plan = self.student, self.plan
+        steps = {step.__name__: step for step, wanted in self.schedule() if wanted}
         saved, curves = self.folder / "stages.pt", {}
         if self.cluster.first(saved.exists):
             state, curves = torch.load(saved, weights_only=True)
@@ -111,12 +118,9 @@ class Stages:
         return {name: Curve(**curve) for name, curve in curves.items() if curve}
 
     def head(self) -> Curve | None:
-        network, recipe = self.student.image, self.recipe
-        if not self.plan.keep_ranges:  # The next stage's input lies on the way to the features.
-            for stage in (recipe.image, recipe.tune):
-                if stage.epochs:
-                    self._frozen.photos(network, cut_at(network.topology, stage.depth))
-        return self._fit_image("head", replace(recipe.head, depth=0), False, "Training the head")
+        self._keep_cuts(self._frozen, self.student.image)
+        stage = replace(self.recipe.head, depth=0)
+        return self._fit_image("head", stage, False, "Training the head")
 
     def image(self) -> Curve | None:
         return self._fit_image("image", self.recipe.image, False, "Training the image tower")
@@ -135,7 +139,7 @@ class Stages:
         student, corpus, recipe = self.student.eval(), self.corpus, self.recipe
         if not recipe.balance:
             return
-        features = self._features()
+        features = self._frozen.features(student.image)
 
         def work() -> dict[str, Tensor]:
             photos, at = typical(corpus, np.random.default_rng(recipe.seed))
@@ -155,11 +159,10 @@ class Stages:
         def work() -> dict[str, Tensor]:
             inputs = calibration_inputs(student, self.corpus, self.recipe.seed)
             towers = ("image", "text") if self.plan.train_text else ("image",)
-            with progress.task("Calibrating", 3 * len(towers)) as advance:
+            with progress.task("Calibrating", len(towers)) as advance:
                 for tower in towers:
-                    for step in (equalize, round_weights, calibrate):
-                        step(student.networks[tower], inputs[tower])
-                        advance(1)
+                    self._round(tower, inputs[tower])
+                    advance(1)
             return student.state_dict()
 
         student.load_state_dict(self.cluster.first(work))
@@ -171,7 +174,7 @@ class Stages:
         recipe = self.recipe
         if not self.plan.keep_ranges:  # All that is left to learn is to stay the float student.
             exact = self.student.in_float(self.folder / FLOAT_FILE).requires_grad_(False)
-            sides["teacher_photos"] = Fixed(self._photo_vectors(exact.image))
+            sides["teacher_photos"] = Fixed(self._frozen.vectors(exact.image))
             sides["teacher_texts"] = Texts(exact.text, self.corpus)
             recipe = replace(recipe, losses=_MATCH_ALONE)
             network.drop_path = 0
@@ -185,13 +188,15 @@ class Stages:
     def _frozen(self) -> Frozen:
         return Frozen(self.corpus, self.folder, self.cluster)
 
-    def _features(self) -> Rows:
-        network = self.student.image
-        return self._frozen.photos(network, head_of(network.topology).inputs[0])
+    def _keep_cuts(self, frozen: Frozen, network: Network) -> None:
+        """The later stages' inputs lie on the way to the features."""
+        for stage in () if self.plan.keep_ranges else (self.recipe.image, self.recipe.tune):
+            if stage.epochs:
+                frozen.photos(network, cut_at(network.topology, stage.depth))
 
-    def _photo_vectors(self, network: Network) -> Rows:
-        rows = self._frozen.photos(network, head_of(network.topology).name)
-        return replace(rows, shape=rows.shape[2:])
+    def _round(self, tower: str, inputs: list[dict]) -> None:
+        for step in (equalize, round_weights, calibrate):
+            step(self.student.networks[tower], inputs)
 
     def _texts(self, trained: bool) -> Side:
         tower = self.student.text
@@ -205,8 +210,7 @@ class Stages:
         stage: Stage = getattr(self.recipe, name)
         if not stage.epochs:
             return None
-        self._features()
-        photos: Side = Fixed(self._photo_vectors(self.student.image))
+        photos: Side = Fixed(self._frozen.vectors(self.student.image))
         sides = dict.fromkeys(roles, photos) | {"texts": self._texts(True)}
         return self._fit(name, stage, sides, title)
 
@@ -216,7 +220,7 @@ class Stages:
         if not (stage.epochs or regress):
             return None
         last, cut = head_of(network.topology), cut_at(network.topology, stage.depth)
-        rows, features = self._frozen.photos(network, cut), self._features()
+        rows, features = self._frozen.photos(network, cut), self._frozen.features(network)
         train = np.random.default_rng(0).permutation(corpus.train)
         sample = torch.from_numpy(features[train[:_SAMPLE]]).flatten(1).float()
         head, curve = Head(network.conv(last.name), sample, self.recipe.dropout), None
@@ -225,7 +229,7 @@ class Stages:
         if stage.epochs:
             photos = Photos(network, cut, rows, head, self._adapters(self.recipe))
             # Until the text tower has been trained, the fixed texts are the teacher's.
-            taught = self.plan.train_text and not with_text
+            taught = self.plan.train_text and not (with_text or self.plan.continual)
             texts = Fixed(corpus.text_targets) if taught else self._texts(with_text)
             curve = self._fit(name, stage, {"photos": photos, "texts": texts}, title)
         head.write_to(network.conv(last.name))
@@ -249,7 +253,7 @@ class Stages:
         sides: dict[str, Side],
         title: str,
         recipe: Recipe | None = None,
-    ) -> Curve:
+    ) -> Curve | None:
         recipe, helpers, by_text = recipe or self.recipe, {}, name == "text"
         if isinstance(sides["photos"], Fixed):
             recipe = replace(recipe, losses=replace(recipe.losses, codebook=0))
@@ -258,7 +262,9 @@ class Stages:
         if recipe.losses.alignment:
             helpers["discriminator"] = discriminator(self.corpus.text_targets.shape[0])
         batches = Batches(self.corpus, stage.batch_size, recipe.seed, recipe.domain_share, by_text)
-        distiller = Distiller(sides, helpers, batches, stage, recipe)
+        return self._run(name, Distiller(sides, helpers, batches, stage, recipe), title)
+
+    def _run(self, name: str, distiller: Distiller, title: str) -> Curve | None:
         exact = self.student.image.int8  # Rounding to 8 bits needs more than bfloat16 has.
         return fit(distiller, self.folder / f"{name}.ckpt", title, self.cluster, exact)
 

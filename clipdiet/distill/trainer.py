@@ -1,7 +1,7 @@
 """One stage of training under Lightning: warm-up, cosine decay, early stopping, resuming."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from clipdiet.storage import replacing
 # weight of its channel across the grid at once, whereas an activation's has far to go.
 _RATES = {"direction": 1, "weight": 1, "table": 10, "bias": 0.2, "log_scale": 0.2, "log_scales": 5}
 _ORTHOGONAL = 5
+_HOLD = 60
 _DIVERGED = 1e30  # JSON has no NaN.
 # A longer epoch is cut into rounds, each of which ends with validation and a checkpoint.
 _LONGEST_ROUND = 500
@@ -43,7 +44,10 @@ class Curve:
 
 
 class Distiller(L.LightningModule):
-    """`sides` are the student's `photos` and `texts`, and any `teacher_` one that stands in."""
+    """`sides` are the student's `photos` and `texts`, and any `teacher_` one that stands in.
+
+    A side `old_photos` or `old_texts` is held to its `start_` one, on the rows that `recall` draws.
+    """
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Distiller(L.LightningModule):
         self.sides = nn.ModuleDict({n: Fixed(rows) for n, rows in teacher.items()} | dict(sides))
         self.helpers = nn.ModuleDict(helpers)
         self.batches, self.stage, self.recipe = batches, stage, recipe
+        self.recall: Callable[[str, int, np.random.Generator], Positions] | None = None
         wanted = math.ceil(stage.epochs * batches.steps)
         self.rounds = math.ceil(wanted / min(batches.steps, _LONGEST_ROUND))
         self.round_steps = math.ceil(wanted / self.rounds)
@@ -100,6 +105,12 @@ class Distiller(L.LightningModule):
         self.advance(1)
         loss = self.loss(self.batches.training(self.global_step), losses.ALL)
         self._losses.append(loss.detach())
+        rng = np.random.default_rng([self.recipe.seed, 2, self.global_step])
+        for side in ("photos", "texts"):
+            if self.recall and f"old_{side}" in self.sides:
+                rows = self.recall(side, self.stage.batch_size // 2, rng)
+                now, then = (self._embed(self.sides[f"{x}_{side}"], rows) for x in ("old", "start"))
+                loss = loss + _HOLD * (now - then).square().sum(1).mean()
         return loss
 
     def validation_step(self, _: int) -> None:

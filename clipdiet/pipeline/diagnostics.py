@@ -58,18 +58,19 @@ def diagnose(
         cure = (
             "image tower: give more photos" if by_photos < by_texts else "text tower: add --texts"
         )
+        effort = "allow more drift in the recipe" if "adapt" in curves else "train it for longer"
         advice.append(
             f"Matching pairs stand out {ours.separation:.1f} deviations for the student, and "
-            f"{theirs.separation:.1f} for the teacher. The weaker side is the {cure}, or train it "
-            "for longer."
+            f"{theirs.separation:.1f} for the teacher. The weaker side is the {cure}, or {effort}."
         )
     if abs(ours.modality_gap - theirs.modality_gap) > _GAP_DRIFT:
         advice.append(
             f"The gap between photos and texts is {ours.modality_gap:.2f}, and the teacher's is "
             f"{theirs.modality_gap:.2f}. Raise losses.match before mixing the two models' vectors."
         )
+    remedy = "Raise int8.epochs" if "int8" in curves else "Try `clipdiet calibrate`"
     advice += [
-        f"INT8 moves the {tower} tower's embeddings by {error:.3f}. Raise int8.epochs."
+        f"INT8 moves the {tower} tower's embeddings by {error:.3f}. {remedy}."
         for tower, error in errors.items()
         if error > _INT8_ERROR
     ]
@@ -78,6 +79,8 @@ def diagnose(
 
 def _about_curves(curves: Mapping[str, Curve]) -> Iterator[str]:
     for stage, curve in curves.items():
+        if stage == "adapt":  # It has no settings to mend.
+            continue
         first, best, last = curve.validation[0], min(curve.validation), curve.validation[-1]
         learned = curve.training and curve.training[-1] < curve.training[0]
         if learned and last > best + _NOISE * abs(best):

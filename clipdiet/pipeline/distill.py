@@ -15,11 +15,13 @@ import torch
 from clipdiet import progress
 from clipdiet.data.metrics import agreement, top_k
 from clipdiet.data.prompts import generated_prompts, prompt
+from clipdiet.data.split import Split
 from clipdiet.devices.check import check
 from clipdiet.devices.profile import Profile, load_profile
 from clipdiet.distill import architectures, vocabulary, wordnet
 from clipdiet.distill.assemble import assemble
 from clipdiet.distill.cluster import Cluster
+from clipdiet.distill.continual import Continual
 from clipdiet.distill.corpus import Corpus, Files
 from clipdiet.distill.ledger import Kind
 from clipdiet.distill.recipe import Recipe
@@ -32,6 +34,7 @@ from clipdiet.distill.trainer import Curve
 from clipdiet.distill.whole_teacher import whole_teacher
 from clipdiet.export.bundle import Contents, draft
 from clipdiet.export.witness import require_fit
+from clipdiet.pipeline.changes import Change, compare, on_stand_ins
 from clipdiet.pipeline.diagnostics import diagnose
 from clipdiet.pipeline.job import Job, prepare
 from clipdiet.pipeline.probe import Embedded, Probe
@@ -49,6 +52,7 @@ ENOUGH_PHOTOS = 1000
 
 _MOST_QUERIES = 3000
 _CODEBOOK_PHOTOS = 20_000
+_CODEBOOK_LOSS = 0.01
 
 
 def distill(
@@ -63,9 +67,10 @@ def distill(
 ) -> Result:
     """Train a student on the photos in `data`, mixed with `general` ones, into the run `output`.
 
-    `start` is a bundle, a run, `starter`, or None for the pretrained backbone. The same call
-    resumes a run that was stopped, and returns at once for one that has finished. Under
-    `torchrun`, every process makes this call. A student that cannot fit `device` is refused first.
+    `start` is a bundle, a run, `starter`, or None for the pretrained backbone. A model is held to
+    what it knew, on the `general` photos and on stand-ins. The same call resumes a run that was
+    stopped, and returns at once for one that has finished. Under `torchrun`, every process makes
+    this call. A student that cannot fit `device` is refused first.
     """
     job = prepare(as_paths(data), as_paths(general), start, texts, recipe or Recipe())
     if device:
@@ -103,18 +108,26 @@ def begin(job: Job, work: Path, cluster: Cluster) -> Stages:
     else:
         student = whole or cluster.first(lambda: _new_student(job, teacher, corpus))
     plan = cluster.first(lambda: _plan(job, corpus))
+    if plan.continual:
+        earlier = [*job.earlier.pixels[job.earlier.held_out :]] if job.earlier else []
+        return Continual(student, corpus, plan, job.recipe, work, cluster, earlier)
     return Stages(student, corpus, plan, job.recipe, work, cluster)
 
 
 def _plan(job: Job, files: Files) -> Plan:
+    continual = job.start is not None and job.recipe.continual
+    # Replayed photos are no reason to change more of a model.
+    counted = "FROM photos WHERE NOT general" if continual else "FROM photos WHERE true"
     photos, captioned = files.ledger.numbers(
-        "SELECT count(*) FROM photos UNION ALL SELECT count(DISTINCT digest) FROM captions"
+        f"SELECT count(*) {counted} UNION ALL "
+        f"SELECT count(*) {counted} AND digest IN (SELECT digest FROM captions)"
     ).tolist()
     return Plan(
         fresh=job.start is None,
         train_text=job.start is None or captioned >= ENOUGH_PHOTOS,
         keep_ranges=job.start is not None and photos < ENOUGH_PHOTOS,
         calibrate_only=job.preset is None,
+        continual=continual,
     )
 
 
@@ -122,19 +135,21 @@ def _conclude(job: Job, key: str, stages: Stages, curves: dict[str, Curve], run:
     """Measure the student as files, choose between it and the starting model, and commit."""
     student, corpus, plan, work = stages.student, stages.corpus, stages.plan, stages.folder
     trained = Contents(student.to_towers(), vocabulary.tokenizer_json(), origin(job, corpus))
-    model, probe = draft(trained, work), _probe(corpus)
+    model, probe = draft(trained, work), _probe(corpus, corpus.split)
     embedded = {"trained": probe.embed(model), "teacher": probe.teacher}
-    if job.start:
-        embedded["start"] = probe.embed(draft(job.start, work))
+    if start := job.start and draft(job.start, work):
+        embedded["start"] = probe.embed(start)
     weights = work / FLOAT_FILE if (work / FLOAT_FILE).exists() else None
     if weights:
         embedded["float"] = probe.embed_float(student.in_float(weights), model.tokenizer)
     kept = job.start is not None and not probe.prefers(embedded["trained"], embedded["start"])
-    notes = _notes(plan, kept)
-    if job.start and (kept or plan.keep_ranges):
+    # Without old photos, nothing could tell what a new codebook does to them.
+    blind = plan.continual and not len(corpus.general.validation)
+    notes = _notes(plan, blind, kept)
+    if job.start and (kept or plan.keep_ranges or blind):
         chosen = job.start if kept else replace(trained, codebook=job.start.codebook)
     else:
-        chosen = replace(trained, codebook=_codebook(model, corpus, job))
+        chosen = replace(trained, codebook=_codebook(model, corpus, job, plan))
 
     held_out, sides = probe.only_held_out(), corpus.split
     result = Result(
@@ -147,10 +162,24 @@ def _conclude(job: Job, key: str, stages: Stages, curves: dict[str, Curve], run:
         notes=notes,
         diagnostics=diagnose(probe, embedded["trained"], embedded.get("float"), curves),
     )
+    if start and not kept:
+        before, after = (probe.held_out_part(embedded[name]) for name in ("start", "trained"))
+        gain = (*compare(held_out, before, after, "new photos, held out"),)
+        result = replace(result, gain=gain, forgetting=(*_forgetting(job, corpus, start, model),))
     run.commit(result, replace(chosen, notes=notes), probe, None if kept else weights)
 
 
-def _notes(plan: Plan, kept_start: bool) -> tuple[str, ...]:
+def _forgetting(job: Job, corpus: Corpus, start: Model, model: Model) -> Iterator[Change]:
+    """On real old photos where there are any. None of them was trained on in this run."""
+    general = _probe(corpus, corpus.general) if len(corpus.general.held_out) else None
+    for probe, whose in ((general, "general photos"), (job.earlier, "photos of the earlier run")):
+        if probe:
+            old = probe.only_held_out()
+            yield from compare(old, old.embed(start), old.embed(model), f"{whose}, held out")
+    yield on_stand_ins(start, model, job.recipe.seed)
+
+
+def _notes(plan: Plan, blind: bool, kept_start: bool) -> tuple[str, ...]:
     notes = []
     if not plan.train_text:
         notes.append(f"Fewer than {ENOUGH_PHOTOS} photos have captions: the text tower is kept.")
@@ -159,6 +188,8 @@ def _notes(plan: Plan, kept_start: bool) -> tuple[str, ...]:
             f"There are fewer than {ENOUGH_PHOTOS} photos: the codebook and the activation ranges "
             "of the starting model are kept."
         )
+    elif blind:
+        notes.append("There are no general photos to try a new codebook on: the old one is kept.")
     if kept_start:
         notes.append(
             "Training did not measurably beat the starting model on unseen photos, "
@@ -188,10 +219,9 @@ def _new_student(job: Job, teacher: Teacher, corpus: Corpus) -> Student:
     return Student(image, TextTower(text, *initial_table(teacher, corpus, job.preset))).eval()
 
 
-def _probe(corpus: Corpus) -> Probe:
+def _probe(corpus: Corpus, split: Split) -> Probe:
     """Its queries are captions, else the user's sentences, else prompts that suit the photos."""
-    held_out = len(corpus.split.held_out)
-    photos = np.concatenate([corpus.split.held_out, corpus.split.validation])
+    held_out, photos = len(split.held_out), np.concatenate([split.held_out, split.validation])
     captions = corpus.captions_of(photos)
     captioned = 2 * sum(len(own) > 0 for own in captions[:held_out]) >= held_out
     if captioned:
@@ -200,14 +230,15 @@ def _probe(corpus: Corpus) -> Probe:
         asked = [(text, -1) for text in some(given, _MOST_QUERIES)]
     else:
         apt = [(int(text), i) for i, row in enumerate(corpus.apt_texts[photos]) for text in row]
-        asked = sorted(dict(reversed(apt)).items())
+        prompts = set(corpus.ledger.where(Kind.PROMPT).tolist())
+        asked = sorted((text, i) for text, i in dict(reversed(apt)).items() if text in prompts)
     texts, owners = np.array(asked, np.int64).T.copy()
     teacher = Embedded(corpus.photo_targets.unit(photos), corpus.text_targets.unit(texts))
     queries = corpus.ledger.texts(texts)
     return Probe(corpus.pixels[photos], held_out, queries, owners, captioned, teacher)
 
 
-def _codebook(model: Model, corpus: Corpus, job: Job) -> Codebook:
+def _codebook(model: Model, corpus: Corpus, job: Job, plan: Plan) -> Codebook:
     """A new codebook, unless the starting model's serves the validation photos better."""
     rng = np.random.default_rng(job.recipe.seed)
     # The teacher in 8 bits is slow, and its embeddings are as good as at hand.
@@ -222,17 +253,18 @@ def _codebook(model: Model, corpus: Corpus, job: Job) -> Codebook:
     queries = (
         model.encode_texts(corpus.ledger.texts(at)) if job.preset else corpus.text_targets.unit(at)
     )
-    candidates = [train_codebook(gallery, queries, seed=job.recipe.seed)]
-    if job.start and job.start.codebook:
-        candidates.append(job.start.codebook)
-    unseen = embed(corpus.split.validation)
-    truth = top_k(queries, unseen, 10)
+    new, old = train_codebook(gallery, queries, seed=job.recipe.seed), job.start
+    if not (old and old.codebook):
+        return new
 
-    def overlap(codebook: Codebook) -> float:
-        found = top_k(queries, codebook.decode(codebook.encode(unseen)), 10)
-        return float(agreement(found, truth).mean())
+    def lead(photos: Positions, rival: Codebook = old.codebook) -> float:
+        unseen = embed(photos)
+        found = [top_k(queries, x.decode(x.encode(unseen)), 10) for x in (new, rival)]
+        ours, theirs = (agreement(x, top_k(queries, unseen, 10)).mean() for x in found)
+        return float(ours - theirs)
 
-    return max(candidates, key=overlap)
+    forgets = plan.continual and lead(corpus.general.validation) < -_CODEBOOK_LOSS
+    return old.codebook if forgets or lead(corpus.split.validation) < 0 else new
 
 
 def _embed(model: Model, corpus: Corpus, photos: Positions) -> Vectors:

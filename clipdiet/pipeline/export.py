@@ -15,6 +15,7 @@ from clipdiet.export.bundle import Contents, check_target, record, write_bundle
 from clipdiet.export.formats import ALL_FORMATS, as_formats, embedder, runtime_name
 from clipdiet.export.verify import Verification, golden_feeds, verify
 from clipdiet.export.witness import examine, require_compiler, require_fit
+from clipdiet.pipeline.changes import Change
 from clipdiet.pipeline.probe import Embedded, Probe
 from clipdiet.pipeline.report import report_path, write_report
 from clipdiet.pipeline.run import Run, open_student
@@ -41,6 +42,8 @@ class Exported:
     fidelity: dict[Format, dict[str, float]]
     """For each format, each tower's mean cosine with the float student on held-out data."""
     findings: tuple[Finding, ...]
+    gain: tuple[Change, ...]
+    forgetting: tuple[Change, ...]
 
 
 def choose_formats(formats: Iterable[str] | None, profile: Profile | None) -> tuple[Format, ...]:
@@ -98,10 +101,21 @@ def export(
             figures = [f for f in student.manifest.figures if not f.model.startswith(absent)]
         manifest = record(bundle, figures, findings)
         check_target(target)
-    write_report(report, Bundle(target, manifest), checked, seen)
-    advice = seen[0].diagnostics.advice if seen and seen[0].diagnostics else ()
-    facts = manifest.parameters, manifest.figures, manifest.notes
-    return Exported(str(target), kinds, *facts, checked, str(report), advice, fidelity, findings)
+    write_report(report, Bundle(target, manifest), contents, checked, seen)
+    return Exported(
+        bundle=str(target),
+        formats=kinds,
+        parameters=manifest.parameters,
+        figures=manifest.figures,
+        notes=manifest.notes,
+        verification=checked,
+        report=str(report),
+        advice=seen[0].advice if seen else (),
+        fidelity=fidelity,
+        findings=findings,
+        gain=seen[0].gain if seen else (),
+        forgetting=seen[0].forgetting if seen else (),
+    )
 
 
 def _in_float(contents: Contents, run: Run, probe: Probe) -> Embedded:

@@ -18,7 +18,8 @@ from clipdiet.distill.teacher import DEFAULT_TEACHER, Teacher, teacher_space
 from clipdiet.distill.whole_teacher import whole_teacher
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents
-from clipdiet.pipeline.run import open_student
+from clipdiet.pipeline.probe import Probe
+from clipdiet.pipeline.run import Run, open_student
 from clipdiet.quant.graph import Topology
 from clipdiet.runtime.manifest import Bundle
 from clipdiet.storage import StrPath
@@ -33,6 +34,8 @@ class Job:
     """The user's own data, and general data."""
     texts: Path | None
     start: Contents | None
+    earlier: Probe | None
+    """What the run that `start` comes from kept out of its training."""
     teacher: str
     preset_name: str
     preset: Preset | None
@@ -71,7 +74,8 @@ class Job:
                 f"{where}: {len(distinct)} different photos, but {MIN_GROUPS} are needed"
             )
         start = self.start and [self.start.towers.fingerprint(t) for t in ("image", "text")]
-        return f"{_number((total, start, teacher_space(self.teacher), self.recipe)):064x}"[:32]
+        given = total, start, bool(self.earlier), teacher_space(self.teacher), self.recipe
+        return f"{_number(given):064x}"[:32]
 
 
 def _number(thing: object) -> int:
@@ -93,7 +97,8 @@ def prepare(
     bundle = None if fresh else open_student(start or "")
     teacher, name, preset = _adopt(recipe, bundle) if bundle else _choose(recipe)
     contents, file = Contents.read(bundle) if bundle else None, Path(texts) if texts else None
-    return Job(data, sources, file, contents, teacher, name, preset, recipe)
+    earlier = Run.open(start).probe() if bundle and start and Run.is_at(start) else None
+    return Job(data, sources, file, contents, earlier, teacher, name, preset, recipe)
 
 
 def _choose(recipe: Recipe) -> tuple[str, PresetName, Preset | None]:

@@ -15,7 +15,8 @@ from pathlib import Path
 from clipdiet.calibration.sensitivity import Layer
 from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents, write_bundle
-from clipdiet.pipeline.charts import diagnostics_chart
+from clipdiet.pipeline.changes import Change
+from clipdiet.pipeline.charts import chart, diagnostics_panels
 from clipdiet.pipeline.diagnostics import Diagnostics
 from clipdiet.pipeline.probe import Probe
 from clipdiet.runtime.encoder import Skipped
@@ -82,6 +83,13 @@ class Result:
     notes: tuple[str, ...]
     calibrations: tuple[Calibration, ...] = ()
     diagnostics: Diagnostics | None = None
+    gain: tuple[Change, ...] = ()
+    """Over the starting model, on the new photos."""
+    forgetting: tuple[Change, ...] = ()
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        return self.diagnostics.advice if self.diagnostics else ()
 
 
 @dataclass(frozen=True)
@@ -164,8 +172,8 @@ class Run:
             probe.save(fresh / _PROBE)
             (fresh / _PROBE).with_suffix(".sha256").write_text(digest(fresh / _PROBE).hex())
             if result.diagnostics:
-                chart = diagnostics_chart(result.diagnostics)
-                (fresh / "diagnostics.svg").write_text(chart, "utf-8")
+                panels = [*diagnostics_panels(result.diagnostics).values()]
+                (fresh / "diagnostics.svg").write_text(chart(panels), "utf-8")
             write_record(fresh / _RESULT, result)
 
     def _finished(self, name: str) -> Path:

@@ -25,6 +25,7 @@ def test_a_file_changes_only_what_it_names(tmp_path):
         ('preset = "huge"', "preset"),
         ('precision = "8"', "precision"),
         ("domain_share = 0", "domain_share"),
+        ("drift = 0", "drift"),
         ("[", "TOML"),
     ],
 )

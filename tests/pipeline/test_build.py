@@ -1,10 +1,11 @@
-import base64
 import os
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -12,9 +13,10 @@ from PIL import Image
 from clipdiet import progress
 from clipdiet.data.metrics import recall_both_ways
 from clipdiet.data.prompts import generated_prompts
-from clipdiet.distill import stages
+from clipdiet.distill import memory, stages, stand_ins
 from clipdiet.distill.balance import head_of
 from clipdiet.distill.recipe import Stage, load_recipe
+from clipdiet.distill.student import pixel_input
 from clipdiet.distill.teacher import Teacher
 from clipdiet.distill.trainer import Distiller
 from clipdiet.errors import CheckFailed, InputError
@@ -27,6 +29,7 @@ from clipdiet.pipeline.probe import Probe
 from clipdiet.pipeline.run import Run
 from clipdiet.quant.towers import Towers
 from clipdiet.runtime import Model
+from clipdiet.runtime.encoder import unit
 from tests.sentences import AWKWARD
 from tests.teachers import untrained_teacher
 
@@ -83,10 +86,11 @@ def test_the_diagnostics_are_in_the_run_and_in_the_report(built):
     assert sum(seen.student.matched) == pytest.approx(1, abs=0.01)
     assert set(seen.int8_error) == {"image", "text"} and len(seen.curves["tune"].training) == 2
     chart, page = (
-        (run.folder / "result/diagnostics.svg").read_bytes(),
+        (run.folder / "result/diagnostics.svg").read_text(),
         Path(result.report).read_text(),
     )
-    assert base64.b64encode(chart).decode() in page
+    for stage in seen.curves:
+        assert f"Stage: {stage}" in chart and f"The losses of the {stage} stage" in page
     assert "secret pattern &lt;b&gt;" in page and "<b>number" not in page
 
 
@@ -142,7 +146,7 @@ def bare(patterns, tmp_path):
     return shutil.copytree(patterns, tmp_path / "bare", ignore=shutil.ignore_patterns("*.csv"))
 
 
-def test_few_photos_without_captions_change_only_the_image_weights(
+def test_fine_tuning_on_few_bare_photos_changes_only_the_image_weights(
     built, bare, quick, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(Probe, "prefers", lambda *arguments: True)
@@ -162,7 +166,7 @@ def test_few_photos_without_captions_change_only_the_image_weights(
         tmp_path / "b",
         start=built[0].bundle,
         texts=tmp_path / "queries.txt",
-        recipe=quick,
+        recipe=replace(quick, continual=False),
         formats="onnx",
     )
     before, after = (Towers.load(Path(r.bundle)) for r in (built[0], result))
@@ -174,16 +178,56 @@ def test_few_photos_without_captions_change_only_the_image_weights(
     assert {f.queries for f in result.figures} == {2} and result.figures[0].text_to_image is None
 
 
-def test_enough_photos_get_new_ranges(built, bare, quick, tmp_path, monkeypatch):
+def test_fine_tuning_on_enough_photos_gives_new_ranges(built, bare, quick, tmp_path, monkeypatch):
     monkeypatch.setattr(Probe, "prefers", lambda *arguments: True)
     monkeypatch.setattr(distilling, "ENOUGH_PHOTOS", 100)
-    distill(bare, tmp_path / "run", start=built[0].run, recipe=quick)
+    distill(bare, tmp_path / "run", start=built[0].run, recipe=replace(quick, continual=False))
     before, after = (
         Towers.load(Path(built[0].bundle)),
         Towers.load(Run.open(tmp_path / "run").student().folder),
     )
     assert after.image.affines != before.image.affines
     assert after.fingerprint("text") == before.fingerprint("text")
+
+
+def test_enough_photos_train_both_towers_within_the_drift(
+    built, patterns, quick, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Probe, "prefers", lambda *arguments: True)
+    monkeypatch.setattr(distilling, "ENOUGH_PHOTOS", 100)
+    monkeypatch.setattr(memory, "_HELD_SENTENCES", 500)
+    monkeypatch.setattr(Distiller, "on_train_end", lambda self: self.best.clear())  # No undoing.
+    wild = {name: replace(getattr(quick, name), learning_rate=0.03) for name in ("image", "text")}
+    recipe = replace(quick, head=replace(quick.head, epochs=0), **wild)
+    old, drifts = Model.load(built[0].bundle), []
+    rng, calibrate = np.random.default_rng(5), stages.Stages.calibrate
+    pixels, texts = np.stack([*stand_ins.crops(300, 32, rng)]), stand_ins.sentences(200, rng)
+
+    def scores(student):
+        head = head_of(student.image.topology).name
+        photos = student.image.compute(pixel_input(pixels), [head])[head].flatten(1).detach()
+        return student.encode_tokens(*old.tokenizer(texts)) @ unit(photos.numpy()).T
+
+    @wraps(calibrate)
+    def measuring(self):
+        then, now = scores(self.memory.start), scores(self.student.in_float(None))
+        drifts.append((now - then).std() / then.var(1).mean() ** 0.5)
+        calibrate(self)
+
+    monkeypatch.setattr(stages.Stages, "calibrate", measuring)
+    with stopping("Training the text tower", 2), pytest.raises(Stopped):
+        distill(patterns, tmp_path / "run", start=built[0].run, recipe=recipe)
+    result = distill(patterns, tmp_path / "run", start=built[0].run, recipe=recipe)
+    assert {"image", "text"} <= set(result.validation_losses)
+    assert drifts == [pytest.approx(recipe.drift, rel=0.3)]
+    assert "earlier run" in result.forgetting[0].on and "old one is kept" in result.notes[-1]
+    student = Run.open(tmp_path / "run").student().folder
+    before, after = Towers.load(Path(built[0].bundle)), Towers.load(student)
+    assert all(after.fingerprint(tower) != before.fingerprint(tower) for tower in after.graphs)
+    assert all(
+        x.scale > 0.98 * before.image.affines[n].scale for n, x in after.image.affines.items()
+    )
+    assert Model.load(student).codebook.files == old.codebook.files
 
 
 def test_a_worse_model_is_never_handed_back(built, bare, quick, tmp_path, monkeypatch):
@@ -203,7 +247,7 @@ def test_a_stage_that_gets_worse_stops_early_and_is_undone(
 ):
     real, long = Distiller.training_step, Stage(epochs=9, batch_size=32, learning_rate=0.05)
     monkeypatch.setattr(Distiller, "training_step", lambda self, _: -real(self, _))
-    recipe = replace(quick, head=long, int8=replace(long, epochs=0), patience=2)
+    recipe = replace(quick, head=long, int8=replace(long, epochs=0), patience=2, continual=False)
     result = distill(bare, tmp_path / "run", start=built[0].bundle, recipe=recipe)
     (losses,) = result.validation_losses.values()
     assert len(losses) < 9 and min(losses) == losses[0]

@@ -96,6 +96,20 @@ def test_general_data_fills_four_fifths_and_leaks_nothing(
     assert not trained & {pixels.tobytes() for pixels in corpus.pixels[reserved]}
 
 
+def test_general_data_does_not_change_how_one_camera_s_photos_are_split(general, quick, tmp_path):
+    rng = np.random.default_rng(2)
+    scene = rng.integers(0, 200, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
+    (camera := tmp_path / "camera").mkdir()
+    for i in range(60):
+        part = rng.integers(0, 40, (8, 8, 3)).repeat(4, 0).repeat(4, 1)
+        Image.fromarray((scene + part).astype(np.uint8)).save(camera / f"{i}.png")
+    alone, beside = (
+        corpus_of(camera, quick, tmp_path / f"{i}", x).split for i, x in enumerate(([], [general]))
+    )
+    assert len(alone.held_out) == 9
+    np.testing.assert_array_equal(alone.held_out, beside.held_out)
+
+
 def test_every_view_and_wording_has_the_teacher_s_answer_for_itself(patterns, quick, tmp_path):
     augment = Augment(views=2, mixup=0.3, rewordings=1, synonyms=0.4, deletion=0.3)
     corpus = corpus_of(patterns, replace(quick, augment=augment), tmp_path / "work")
