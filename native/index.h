@@ -13,9 +13,18 @@
 #define CD_ENTRY 17 /* before its code */
 #define CD_NO_SEGMENT 0xFFFFFFFFu
 #define CD_FILE_NAME 64
+/* The top bits of the journal's number, and of a segment's, say which codebook its codes are in. */
+#define CD_GENERATION(number) ((uint32_t)((number) >> 48))
+#define CD_MOST_GENERATIONS 32
 
 typedef struct {
-    uint64_t number, dead_generation;
+    uint32_t number;
+    cd_codebook *codebook;
+} cd_generation;
+
+typedef struct {
+    uint64_t number, dead_number;
+    const cd_codebook *codebook;
     cd_bytes file;   /* mapped, or from malloc for the journal's own items */
     cd_bytes stored; /* the file of dead rows, if there is one */
     uint8_t *killed; /* a copy of those bits, made when the first of the others is set */
@@ -25,7 +34,8 @@ typedef struct {
 
 struct cd_index {
     char *folder;
-    cd_codebook *codebook;
+    cd_codebook *codebook; /* the first generation, whose layout all share */
+    cd_generation later[CD_MOST_GENERATIONS];
     cd_bytes journal;     /* the header and what it commits; empty when it has to be read again */
     cd_segment *segments; /* the `count` that the journal lists */
     size_t count;
@@ -55,7 +65,7 @@ bool cd_segment_intact(const cd_segment *segment);
 /* Whether `id` is alive in `part`, and its row. */
 bool cd_part_find(const cd_part *part, int64_t id, uint32_t *row);
 cd_status cd_segment_kill(cd_segment *segment, uint32_t row);
-void cd_segment_name(char name[CD_FILE_NAME], uint64_t number, uint64_t dead_generation);
+void cd_segment_name(char name[CD_FILE_NAME], uint64_t number, uint64_t dead_number);
 
 /* ---- index_read.c ---- */
 

@@ -1,15 +1,12 @@
-/* Open an index, keep up with its writers, and search it. */
+/* Open an index, and keep up with its writers. */
 #include "index.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #define ATTEMPTS 5
-/* clipdiet/runtime/kernel.py has the same defaults. */
-#define SCORED_IN_FULL 2048
-#define PROBE 0.12
-#define FEWEST_SCANNED 1200000.0
 
 static void release(cd_segment *segments, size_t count) {
     for (size_t i = 0; i < count; i++) {
@@ -33,7 +30,7 @@ static cd_status read_journal(cd_index *index) {
     const uint8_t *header = index->journal.data, *transforms = index->codebook->transforms.data;
     if (index->journal.size < CD_HEADER || memcmp(header, "CDINDEX", 8)) return CD_DAMAGED;
     if (!cd_sealed((cd_bytes){index->journal.data, CD_HEADER})) return CD_DAMAGED;
-    if (cd_u32(header + 8) != 1) return CD_VERSION;
+    if (cd_u32(header + 8) != 1 && cd_u32(header + 8) != 2) return CD_VERSION;
     const uint8_t *body = header + CD_HEADER;
     uint64_t length = cd_u64(header + 24);
     if (length < CD_IDENTITY || length > index->journal.size - CD_HEADER) return CD_DAMAGED;
@@ -47,12 +44,37 @@ static cd_status read_journal(cd_index *index) {
     return sound ? CD_OK : CD_DAMAGED;
 }
 
+static void release_generations(cd_index *index) {
+    for (size_t i = 0; i < CD_MOST_GENERATIONS; i++) cd_codebook_close(index->later[i].codebook);
+    memset(index->later, 0, sizeof index->later);
+}
+
+static cd_status find_codebook(cd_index *index, cd_segment *segment) {
+    uint32_t number = CD_GENERATION(segment->number);
+    const cd_codebook *first = segment->codebook = index->codebook;
+    if (!number) return CD_OK;
+    cd_generation *at = index->later;
+    while (at->codebook && at->number != number)
+        if (++at == index->later + CD_MOST_GENERATIONS) return CD_DAMAGED;
+    if (!at->codebook) {
+        char name[CD_FILE_NAME], path[CD_PATH];
+        snprintf(name, sizeof name, "%u.codebook", (unsigned)(at->number = number));
+        CD_TRY(cd_path(path, index->folder, name));
+        CD_TRY(cd_codebook_open(path, &at->codebook));
+    }
+    const cd_codebook *own = segment->codebook = at->codebook;
+    bool alike = own->dim == first->dim && own->scan.subspaces == first->scan.subspaces &&
+                 own->scan.slots == first->scan.slots &&
+                 own->fine.subspaces == first->fine.subspaces;
+    return alike ? CD_OK : CD_DAMAGED;
+}
+
 /* Files that one of the `old` segments holds are taken over, and not opened again. */
 static cd_status open_segment(cd_index *index, cd_segment *segment, cd_segment *old,
                               size_t old_count) {
     char name[CD_FILE_NAME];
     for (size_t i = 0; i < old_count && !segment->file.data; i++) {
-        if (old[i].number != segment->number || old[i].dead_generation != segment->dead_generation)
+        if (old[i].number != segment->number || old[i].dead_number != segment->dead_number)
             continue;
         segment->file = old[i].file, segment->stored = old[i].stored;
         old[i].file = old[i].stored = (cd_bytes){0};
@@ -60,12 +82,12 @@ static cd_status open_segment(cd_index *index, cd_segment *segment, cd_segment *
     cd_segment_name(name, segment->number, 0);
     if (!segment->file.data) CD_TRY(cd_map_file(index->folder, name, &segment->file));
     CD_TRY(cd_segment_parse(index->codebook, segment));
-    if (!segment->dead_generation) return CD_OK;
+    if (!segment->dead_number) return CD_OK;
 
     size_t size = cd_bitmap_size(segment->part.count);
     if (!segment->stored.data) {
         cd_bytes read;
-        cd_segment_name(name, segment->number, segment->dead_generation);
+        cd_segment_name(name, segment->number, segment->dead_number);
         CD_TRY(cd_read_file(index->folder, name, &read));
         if (read.size != size + 8 || !cd_sealed(read) ||
             cd_u32(read.data + size) > segment->part.count) {
@@ -101,19 +123,23 @@ static cd_status replay(cd_index *index, const uint8_t *entry) {
 }
 
 static cd_status load(cd_index *index) {
+    uint64_t before = index->tail.number;
     release_journal(index);
     CD_TRY(read_journal(index));
+    if ((index->tail.number = cd_u64(index->journal.data + 16)) != before)
+        release_generations(index);
     const uint8_t *listed = index->journal.data + CD_HEADER + CD_IDENTITY;
     size_t count = cd_u32(listed - 4), old_count = index->count;
     cd_segment *segments = calloc(count + 1, sizeof *segments), *old = index->segments;
     if (!segments) return CD_MEMORY;
     index->segments = segments, index->count = count;
-    cd_status status = CD_OK;
+    cd_status status = find_codebook(index, &index->tail);
     for (size_t i = 0; i < count && !status; i++, listed += CD_LISTED) {
-        segments[i].number = cd_u64(listed), segments[i].dead_generation = cd_u64(listed + 8);
-        status = open_segment(index, &segments[i], old, old_count);
-        if (status == CD_IO && errno == ENOENT) status = CD_DAMAGED;
+        segments[i].number = cd_u64(listed), segments[i].dead_number = cd_u64(listed + 8);
+        status = find_codebook(index, &segments[i]);
+        if (!status) status = open_segment(index, &segments[i], old, old_count);
     }
+    if (status == CD_IO && errno == ENOENT) status = CD_DAMAGED;
     release(old, old_count);
     return status ? status : replay(index, listed);
 }
@@ -156,6 +182,7 @@ void cd_index_close(cd_index *index) {
     if (!index) return;
     release_journal(index);
     release(index->segments, index->count);
+    release_generations(index);
     cd_codebook_close(index->codebook);
     free(index->folder);
     free(index);
@@ -177,67 +204,4 @@ cd_status cd_index_check_model(const cd_index *index, const cd_model *model, boo
                    (image_tower_too && strcmp(space + CD_NAME, model->image_tower))
                ? CD_MODEL
                : CD_OK;
-}
-
-/* Mark as dead, in `bits`, all that is not allowed. Returns the number of rows that are left. */
-static uint32_t restrict_part(cd_part *part, const cd_search_options *options, uint8_t *bits) {
-    uint32_t live = 0, row;
-    memset(bits, 255, cd_bitmap_size(part->count));
-    for (size_t i = 0; i < options->allowed_count; i++) {
-        if (!cd_part_find(part, options->allowed[i], &row)) continue;
-        live += cd_bit(bits, row);
-        bits[row >> 3] &= (uint8_t)~(1 << (row & 7));
-    }
-    part->dead = bits;
-    return live;
-}
-
-cd_status cd_index_search(cd_index *index, const float *queries, size_t count, size_t dim, size_t k,
-                          const cd_search_options *given, float *scores, int64_t *ids) {
-    cd_search_options options = given ? *given : (cd_search_options){0};
-    if (dim != index->codebook->dim || k > 1000000 || !(options.probe >= 0 && options.probe <= 1))
-        return CD_INVALID;
-    CD_TRY(cd_index_refresh(index));
-    CD_TRY(cd_index_check_model(index, options.model, false));
-    uint64_t bytes = (index->count + 1) * sizeof(cd_part), live = 0, partitions = 0,
-             partitioned = 0;
-    for (size_t slot = 0; options.allowed && slot <= index->count; slot++)
-        bytes += cd_bitmap_size(cd_segment_at(index, slot)->part.count);
-    cd_part *parts = cd_allocate(bytes, 1);
-    if (!parts) return CD_MEMORY;
-
-    uint8_t *bits = (uint8_t *)(parts + index->count + 1);
-    for (size_t slot = 0; slot <= index->count; slot++) {
-        cd_part *part = &parts[slot];
-        *part = cd_segment_at(index, slot)->part;
-        uint32_t rows = part->count - cd_segment_at(index, slot)->dead_count;
-        if (options.allowed)
-            rows = restrict_part(part, &options, bits), bits += cd_bitmap_size(part->count);
-        live += rows, partitions += part->partitions, partitioned += part->partitions ? rows : 0;
-    }
-    size_t shortlist = options.shortlist;
-    if (!shortlist && live <= SCORED_IN_FULL) shortlist = (size_t)live;
-    if (!shortlist) {
-        size_t large = 80 + 8 * k + (size_t)(live < 800000 ? live / 200 : 3800 + live / 4000);
-        size_t small = live / 90 > 20 + 10 * k ? (size_t)(live / 90) : 20 + 10 * k;
-        shortlist = small < large ? small : large;
-    }
-    shortlist = shortlist < k ? k : shortlist;
-    shortlist = shortlist <= live ? shortlist : live ? (size_t)live : 1;
-    double probe =
-        options.probe ? options.probe
-        : options.allowed
-            ? 1
-            : fmax(PROBE, fmax(FEWEST_SCANNED, 4.0 * shortlist) / fmax(1, (double)partitioned));
-    cd_plan plan = {index->codebook,
-                    cd_fastest_kernel(),
-                    parts,
-                    index->count + 1,
-                    k,
-                    shortlist,
-                    (size_t)ceil(fmin(probe, 1) * partitions)};
-    long cores = options.threads ? options.threads : sysconf(_SC_NPROCESSORS_ONLN);
-    cd_status status = cd_search(&plan, queries, count, cores > 1 ? (int)cores : 1, scores, ids);
-    free(parts);
-    return status;
 }

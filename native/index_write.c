@@ -19,20 +19,20 @@ static void put32(uint8_t *at, uint32_t value) { memcpy(at, &value, 4); }
 
 static void put64(uint8_t *at, uint64_t value) { memcpy(at, &value, 8); }
 
-static void fill_header(uint8_t header[CD_HEADER], uint64_t generation, uint64_t length,
+static void fill_header(uint8_t header[CD_HEADER], uint64_t number, uint64_t length,
                         uint32_t checksum) {
     memcpy(header, "CDINDEX", 8);
-    put32(header + 8, 1);
+    put32(header + 8, CD_GENERATION(number) ? 2 : 1);
     put32(header + 12, checksum);
-    put64(header + 16, generation);
+    put64(header + 16, number);
     put64(header + 24, length);
     put32(header + 32, cd_crc32(0, header, 32));
 }
 
 /* `journal` has room for its header. */
-static cd_status write_journal(const char *folder, cd_bytes journal, uint64_t generation) {
+static cd_status write_journal(const char *folder, cd_bytes journal, uint64_t number) {
     size_t length = journal.size - CD_HEADER;
-    fill_header(journal.data, generation, length, cd_crc32(0, journal.data + CD_HEADER, length));
+    fill_header(journal.data, number, length, cd_crc32(0, journal.data + CD_HEADER, length));
     return cd_replace_file(folder, CD_JOURNAL, journal);
 }
 
@@ -108,19 +108,19 @@ static cd_status write_segment(cd_index *index, const bool *merged, const cd_ite
     return status;
 }
 
-static cd_status write_dead(const cd_index *index, const cd_segment *segment, uint64_t generation) {
+static cd_status write_dead(const cd_index *index, const cd_segment *segment, uint64_t number) {
     char name[CD_FILE_NAME];
     size_t size = cd_bitmap_size(segment->part.count);
     put32(segment->killed + size, segment->dead_count);
     put32(segment->killed + size + 4, cd_crc32(0, segment->killed, size + 4));
-    cd_segment_name(name, segment->number, generation);
+    cd_segment_name(name, segment->number, number);
     return cd_replace_file(index->folder, name, (cd_bytes){segment->killed, size + 8});
 }
 
 /* `journal` has room for one segment more than now, and `merged` is all false. */
 static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count, uint8_t *journal,
                             bool *merged) {
-    uint64_t generation = cd_u64(index->journal.data + 16) + 1, size = 0;
+    uint64_t number = cd_u64(index->journal.data + 16) + 1, size = 0;
     for (size_t i = 0; i < count; i++) {
         size += items[i].scan != NULL;
         for (uint32_t slot = 0, row; slot <= index->count; slot++)
@@ -129,7 +129,8 @@ static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count,
     }
     for (size_t slot = index->count + 1; slot--;) {
         const cd_segment *segment = cd_segment_at(index, slot);
-        if (!(merged[slot] = slot == index->count || merges(segment, size))) continue;
+        bool alike = segment->codebook == index->tail.codebook;
+        if (!(merged[slot] = slot == index->count || (alike && merges(segment, size)))) continue;
         if (!cd_segment_intact(segment))
             return CD_DAMAGED; /* A fresh checksum must not vouch for rot. */
         size += segment->part.count - segment->dead_count;
@@ -138,21 +139,20 @@ static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count,
     for (size_t slot = 0; slot < index->count; slot++) {
         const cd_segment *segment = &index->segments[slot];
         if (merged[slot]) continue;
-        if (segment->killed) CD_TRY(write_dead(index, segment, generation));
+        if (segment->killed) CD_TRY(write_dead(index, segment, number));
         put64(listed, segment->number);
-        put64(listed + 8, segment->killed ? generation : segment->dead_generation);
+        put64(listed + 8, segment->killed ? number : segment->dead_number);
         listed += CD_LISTED;
     }
     if (size) {
-        CD_TRY(write_segment(index, merged, items, count, generation));
-        put64(listed, generation);
+        CD_TRY(write_segment(index, merged, items, count, number));
+        put64(listed, number);
         put64(listed + 8, 0);
         listed += CD_LISTED;
     }
     memcpy(journal, index->journal.data, CD_HEADER + CD_IDENTITY);
     put32(first - 4, (uint32_t)((listed - first) / CD_LISTED));
-    return write_journal(index->folder, (cd_bytes){journal, (size_t)(listed - journal)},
-                         generation);
+    return write_journal(index->folder, (cd_bytes){journal, (size_t)(listed - journal)}, number);
 }
 
 /* Delete the segment files that the journal does not name. Readers keep what they have mapped. */
@@ -167,7 +167,7 @@ static void sweep(cd_index *index) {
         for (size_t i = 0; stale && i < 2 * index->count; i++) {
             char name[CD_FILE_NAME];
             cd_segment_name(name, index->segments[i / 2].number,
-                            i % 2 ? index->segments[i / 2].dead_generation : 0);
+                            i % 2 ? index->segments[i / 2].dead_number : 0);
             stale = strcmp(name, file) != 0;
         }
         if (stale) unlinkat(dirfd(folder), file, 0);
@@ -180,7 +180,6 @@ static void forget(cd_index *index) { index->journal.data[0] = 0; }
 
 static cd_status change_locked(cd_index *index, cd_item *items, size_t count,
                                const cd_model *model) {
-    CD_TRY(cd_index_refresh(index));
     CD_TRY(cd_index_check_model(index, model, true));
     size_t kept = 0;
     for (size_t i = 0; i < count; i++) {
@@ -213,42 +212,48 @@ static cd_status change_locked(cd_index *index, cd_item *items, size_t count,
     return status;
 }
 
-static cd_status change(cd_index *index, const int64_t *ids, const uint8_t *codes, size_t count,
-                        const cd_model *model) {
-    char path[CD_PATH];
-    CD_TRY(cd_path(path, index->folder, "index.lock"));
+/* Vectors are coded under the lock, since another writer may have updated the codebook. */
+static cd_status encode_and_change(cd_index *index, const int64_t *ids, const float *vectors,
+                                   size_t count, size_t dim, const cd_model *model) {
+    CD_TRY(cd_index_refresh(index));
+    size_t code_bytes = cd_code_bytes(index->codebook);
+    uint8_t *codes = cd_allocate(vectors ? count : 0, code_bytes);
     cd_item *items = cd_allocate(count, sizeof *items);
-    if (!items) return CD_MEMORY;
-    for (size_t i = 0; i < count; i++) {
-        const uint8_t *code = codes ? codes + i * cd_code_bytes(index->codebook) : NULL;
+    cd_status status = codes && items ? CD_OK : CD_MEMORY;
+    for (size_t i = 0; i < count && !status; i++) {
+        uint8_t *code = vectors ? codes + i * code_bytes : NULL;
+        if (code) status = cd_encode(index->tail.codebook, vectors + i * dim, dim, code);
         items[i] =
             (cd_item){ids[i], i, code, code ? code + cd_scan_bytes(index->codebook) : NULL, 1};
     }
-    size_t distinct = cd_sort_items(items, count);
-    cd_status status = codes && count && (distinct < count || items[0].id < 0) ? CD_INVALID : CD_OK;
-    int lock = status ? -1 : open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (!status && lock < 0) status = CD_IO;
-    while (!status && flock(lock, LOCK_EX)) status = errno == EINTR ? CD_OK : CD_IO;
+    size_t distinct = status ? 0 : cd_sort_items(items, count);
+    if (!status && vectors && count && (distinct < count || items[0].id < 0)) status = CD_INVALID;
     if (!status) status = change_locked(index, items, distinct, model);
-    if (lock >= 0) close(lock);
     free(items);
+    free(codes);
+    return status;
+}
+
+static cd_status change(cd_index *index, const int64_t *ids, const float *vectors, size_t count,
+                        size_t dim, const cd_model *model) {
+    char path[CD_PATH];
+    CD_TRY(cd_path(path, index->folder, "index.lock"));
+    int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (lock < 0) return CD_IO;
+    cd_status status = CD_OK;
+    while (!status && flock(lock, LOCK_EX)) status = errno == EINTR ? CD_OK : CD_IO;
+    if (!status) status = encode_and_change(index, ids, vectors, count, dim, model);
+    close(lock);
     return status;
 }
 
 cd_status cd_index_add(cd_index *index, const int64_t *ids, const float *vectors, size_t count,
                        size_t dim, const cd_model *model) {
-    size_t code_bytes = cd_code_bytes(index->codebook);
-    uint8_t *codes = cd_allocate(count, code_bytes);
-    cd_status status = codes ? CD_OK : CD_MEMORY;
-    for (size_t i = 0; i < count && !status; i++)
-        status = cd_encode(index->codebook, vectors + i * dim, dim, codes + i * code_bytes);
-    if (!status) status = change(index, ids, codes, count, model);
-    free(codes);
-    return status;
+    return count && !vectors ? CD_INVALID : change(index, ids, vectors, count, dim, model);
 }
 
 cd_status cd_index_remove(cd_index *index, const int64_t *ids, size_t count) {
-    return change(index, ids, NULL, count, NULL);
+    return change(index, ids, NULL, count, 0, NULL);
 }
 
 /* The folder may be new, empty, or hold what a creation with this codebook left when it was

@@ -104,8 +104,8 @@ cd_status cd_segment_kill(cd_segment *segment, uint32_t row) {
     return CD_OK;
 }
 
-void cd_segment_name(char name[CD_FILE_NAME], uint64_t number, uint64_t dead_generation) {
-    if (dead_generation)
-        snprintf(name, CD_FILE_NAME, "%" PRIu64 "-%" PRIu64 ".dead", number, dead_generation);
+void cd_segment_name(char name[CD_FILE_NAME], uint64_t number, uint64_t dead_number) {
+    if (dead_number)
+        snprintf(name, CD_FILE_NAME, "%" PRIu64 "-%" PRIu64 ".dead", number, dead_number);
     else snprintf(name, CD_FILE_NAME, "%" PRIu64 ".segment", number);
 }

@@ -7,5 +7,15 @@ from clipdiet.runtime.index import Index
 from clipdiet.runtime.kernel import kernel_name
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import load_pixels
+from clipdiet.runtime.updates import Updates
 
-__all__ = ["Accelerator", "Codebook", "Index", "Model", "kernel_name", "load_pixels", "load_within"]
+__all__ = [
+    "Accelerator",
+    "Codebook",
+    "Index",
+    "Model",
+    "Updates",
+    "kernel_name",
+    "load_pixels",
+    "load_within",
+]

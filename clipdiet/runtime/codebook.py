@@ -125,6 +125,11 @@ class Codebook:
     def code_bytes(self) -> int:
         return self.scan_bytes + self.fine.subspaces
 
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """What all generations of a codebook share, so that their segments are laid out alike."""
+        return self.dim, self.scan.subspaces, len(self.scan.axes), self.fine.subspaces
+
     def project(self, vectors: Vectors) -> Vectors:
         """[n, dim] to coordinates [n, axes]."""
         return (vectors - self.decoder.real[-1]) @ self.encoder.real.T
@@ -134,18 +139,24 @@ class Codebook:
         checked = as_vectors(vectors, self.dim)
         codes = np.empty((len(checked), self.code_bytes), np.uint8)
         for start in range(0, len(checked), _CHUNK):
-            rest = self.project(checked[start : start + _CHUNK])
-            coarse = self.scan.assign(rest[:, self.scan.axes])
-            rest[:, self.scan.axes] -= self.scan.look_up(coarse)
-            fine = self.fine.assign(rest[:, self.fine.axes])
-            codes[start : start + _CHUNK] = np.hstack([pack_nibbles(coarse), fine])
+            rows = slice(start, start + _CHUNK)
+            codes[rows] = self.quantize(self.project(checked[rows]))
         return codes
+
+    def quantize(self, coordinates: Vectors) -> Codes:
+        """[n, axes] to uint8 [n, code_bytes]."""
+        rest = coordinates.copy()
+        coarse = self.scan.assign(rest[:, self.scan.axes])
+        rest[:, self.scan.axes] -= self.scan.look_up(coarse)
+        return np.hstack([pack_nibbles(coarse), self.fine.assign(rest[:, self.fine.axes])])
 
     def decode(self, codes: ArrayLike) -> Vectors:
         """uint8 [n, code_bytes] to float32 [n, dim], whose dot products are a search's scores."""
-        return (
-            self.coordinates(self.as_codes(codes)) @ self.decoder.real[:-1] + self.decoder.real[-1]
-        )
+        return self.restore(self.coordinates(self.as_codes(codes)))
+
+    def restore(self, coordinates: Vectors) -> Vectors:
+        """[n, axes] to [n, dim]."""
+        return coordinates @ self.decoder.real[:-1] + self.decoder.real[-1]
 
     def coordinates(self, codes: Codes) -> Vectors:
         """[n, code_bytes] to the sum of the chosen centroids, [n, axes]."""

@@ -1,6 +1,7 @@
 """Change an index on disk. The caller holds its lock, and `snapshot` is up to date."""
 
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from clipdiet.runtime import segment
-from clipdiet.runtime.codebook import Codes
-from clipdiet.runtime.journal import MOST_ENTRIES, NO_SEGMENT, Journal, Listed, entry_type
+from clipdiet.runtime.codebook import Codebook, Codes
+from clipdiet.runtime.journal import (
+    MOST_ENTRIES,
+    NEXT_CODEBOOK,
+    NO_SEGMENT,
+    Journal,
+    Listed,
+    codebook_folder,
+    entry_type,
+)
 from clipdiet.runtime.segment import Ids, Segment
 from clipdiet.runtime.snapshot import Part, Snapshot
+from clipdiet.storage import sync
 
-_OUR_FILES = re.compile(r"\.?(\d+\.segment|\d+-\d+\.dead)(\.partial)?")
+_OUR_FILES = re.compile(r"\.?(\d+\.segment|\d+-\d+\.dead|\d+\.codebook)(\.partial)?")
+_NO_IDS = np.empty(0, np.int64)
 
 
 def change(folder: Path, snapshot: Snapshot, ids: Ids, codes: Codes | None) -> None:
@@ -33,48 +44,66 @@ def change(folder: Path, snapshot: Snapshot, ids: Ids, codes: Codes | None) -> N
 
 
 def checkpoint(
-    folder: Path, snapshot: Snapshot, ids: Ids, codes: Codes | None, purge: bool = False
+    folder: Path,
+    snapshot: Snapshot,
+    ids: Ids = _NO_IDS,
+    codes: Codes | None = None,
+    *,
+    purge: bool = False,
+    successor: Codebook | None = None,
 ) -> None:
-    """As `change`, but by writing a segment and an empty journal. `purge` drops all dead rows."""
-    codebook, generation = snapshot.codebook, snapshot.journal.generation + 1
+    """As `change`, but by writing segments and an empty journal.
+
+    `purge` drops all dead rows. A `successor` codes the vectors that come after this.
+    """
+    committed = snapshot.journal
+    number, current = committed.number + 1, committed.generation
     *parts, tail = (part.without(part.find(ids)[1]) for part in snapshot.parts)
-    merged = [tail]
+    # Only codes of one generation can share a segment.
+    merged = {current: [tail.items()] + ([] if codes is None else [(ids, codes)])}
     kept: list[tuple[Listed, Part]] = []
-    size = len(tail) + (0 if codes is None else len(ids))
     for listed, part in reversed(list(zip(snapshot.stored, parts, strict=True))):
-        if _merges(part, size, purge, bool(codebook.scan_bytes)):
+        batches = merged.setdefault(listed.generation, [])
+        size = sum(len(batch[0]) for batch in batches)
+        if _merges(part, size, purge, bool(snapshot.codebook.scan_bytes)):
             # A fresh checksum must not vouch for rows that have rotted.
-            Segment.load(folder / listed.segment_file, codebook, thorough=True)
-            merged.append(part)
-            size += len(part)
+            Segment.load(folder / listed.segment_file, snapshot.codebook, thorough=True)
+            batches.append(part.items())
         else:
             kept.insert(0, (listed, part))
 
-    committed = snapshot.journal
     try:
         segments = []
         for listed, part in kept:
             changed = part.dead_count != snapshot.stored[listed].dead_count
-            segments.append(Listed(listed.number, generation) if changed else listed)
+            segments.append(Listed(listed.number, number) if changed else listed)
             if changed:
                 part.save_dead(folder / segments[-1].dead_file)
-        if size:
-            batches = list(replace(snapshot, parts=tuple(merged)).items())
-            batches += [] if codes is None else [(ids, codes)]
-            all_ids, all_codes = map(np.concatenate, zip(*batches, strict=True))
-            del batches
-            order = np.argsort(all_ids, kind="stable")
-            all_ids, all_codes = all_ids[order], all_codes[order]
-            segments.append(Listed(generation))
-            Segment.build(codebook, all_ids, all_codes).save(folder / segments[-1].segment_file)
-        replace(committed, generation=generation, segments=tuple(segments), entries=b"").write(
-            folder
-        )
+        for generation, batches in sorted(merged.items()):
+            if any(len(batch[0]) for batch in batches):
+                segments.append(Listed(number + (generation - current) * NEXT_CODEBOOK))
+                _join(snapshot.codebooks[generation], batches).save(
+                    folder / segments[-1].segment_file
+                )
+        if successor:
+            successor.save(codebook_folder(folder, current + 1))
+            sync(folder)
+            number += NEXT_CODEBOOK
+        replace(committed, number=number, segments=tuple(segments), entries=b"").write(folder)
     except BaseException:
         # The new journal may or may not have taken its place. Only what neither names can go.
         _sweep(folder, committed, Journal.read(folder)[0])
         raise
     _sweep(folder, Journal.read(folder)[0])
+
+
+def _join(codebook: Codebook, batches: list[tuple[Ids, Codes]]) -> Segment:
+    """It empties `batches`, which may take a gigabyte."""
+    ids, codes = map(np.concatenate, zip(*batches, strict=True))
+    batches.clear()
+    order = np.argsort(ids, kind="stable")
+    ids, codes = ids[order], codes[order]
+    return Segment.build(codebook, ids, codes)
 
 
 def _merges(part: Part, size: int, purge: bool, partitionable: bool) -> bool:
@@ -96,10 +125,11 @@ def _merges(part: Part, size: int, purge: bool, partitionable: bool) -> bool:
 
 
 def _sweep(folder: Path, *journals: Journal) -> None:
-    """Delete the segment files that no journal names. Readers keep what they have mapped."""
+    """Delete the files that no journal names. Readers keep what they have mapped."""
     listed = [entry for journal in journals for entry in journal.segments]
     needed = {name for entry in listed for name in (entry.segment_file, entry.dead_file)}
+    needed |= {codebook_folder(folder, g).name for j in journals for g in j.generations if g}
     for path in folder.iterdir():
         if _OUR_FILES.fullmatch(path.name) and path.name not in needed:
             with suppress(OSError):  # Windows refuses while a reader has it. The next sweep tries.
-                path.unlink()
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

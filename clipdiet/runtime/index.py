@@ -13,12 +13,21 @@ from numpy.typing import ArrayLike
 
 from clipdiet.errors import InputError
 from clipdiet.runtime import commit
-from clipdiet.runtime.codebook import Codebook, Codes
+from clipdiet.runtime.codebook import Codebook, Codes, as_vectors
 from clipdiet.runtime.encoder import Encoder, Vectors
 from clipdiet.runtime.journal import JOURNAL_FILE, Journal, read_header
 from clipdiet.runtime.kernel import file_stamp
 from clipdiet.runtime.segment import Ids, Segment
 from clipdiet.runtime.snapshot import Snapshot
+from clipdiet.runtime.updates import (
+    MOST_GENERATIONS,
+    RETRAIN_ABOVE,
+    UPDATES_FILE,
+    Backlog,
+    Drift,
+    Updates,
+    drift_ratio,
+)
 from clipdiet.storage import StrPath, is_vacant, locked, replacing_folder
 
 MAX_K = 1_000_000
@@ -26,7 +35,7 @@ MAX_K = 1_000_000
 _LOCK_FILE = "index.lock"
 _PATIENCE = 60.0
 _ATTEMPTS = 5
-_NO_IDS = np.empty(0, np.int64)
+_LAST_GENERATION = 2**16 - 1
 
 
 class Index:
@@ -42,6 +51,7 @@ class Index:
             raise InputError(f"{folder}: {cause if folder.exists() else 'no such index'}")
         self.folder = folder.absolute()
         self.codebook = Codebook.load(folder)
+        """The one that the index was created with."""
         self._journal = os.fsencode(self.folder / JOURNAL_FILE)
         self._snapshot: Snapshot | None = self._load(None)
         self._searched: tuple[bytes | None, Snapshot] | None = None
@@ -115,11 +125,17 @@ class Index:
 
     def contains(self, ids: ArrayLike) -> np.ndarray:
         """For each of `ids`, whether it is in the index."""
-        return _present(self._current(), _as_ids(ids))
+        return self._current().contains(_as_ids(ids))
 
     def items(self) -> Iterator[tuple[Ids, Codes]]:
         """All ids and their codes, in batches."""
-        return self._current().items()
+        snapshot = self._current()
+        self._check_first_generation(snapshot)
+        return (part.items() for part in snapshot.parts)
+
+    def vectors(self, ids: ArrayLike) -> Vectors:
+        """What the codes of `ids` stand for, [n, dim]. An id that is not there gets NaN."""
+        return self._current().vectors(_as_ids(ids))
 
     def check_model(self, model: Encoder) -> None:
         """Raise unless the vectors of `model` may be added."""
@@ -129,37 +145,62 @@ class Index:
         """Add `vectors` [n, dim]. An id that is already in the index gets its new vector."""
         if model:
             self.check_model(model)
-        self.add_codes(ids, self.codebook.encode(vectors), model)
+        checked, codebook = as_vectors(vectors, self.codebook.dim), self._current().codebook
+        keys, codes = _new_ids(ids, len(checked)), codebook.encode(checked)
+        with self._writing() as snapshot:
+            if snapshot.codebook.checksum != codebook.checksum:  # Another writer's update.
+                codes = snapshot.codebook.encode(checked)
+            self._put(snapshot, keys, codes, model)
+            if self._has_backlog:
+                self._update(self._current(), keys, checked)
 
     def add_codes(self, ids: ArrayLike, codes: ArrayLike, model: Encoder | None = None) -> None:
         """As `add`, for vectors that this index's codebook has already encoded."""
-        keys, checked = _as_ids(ids), self.codebook.as_codes(codes)
-        if len(keys) != len(checked):
-            raise InputError(f"there are {len(keys)} ids for {len(checked)} vectors")
-        if (keys < 0).any():
-            raise InputError("ids must not be negative: a search marks an empty place with -1")
-        ordered = np.sort(keys)
-        if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
-            raise InputError(f"id {twice[0]} is given twice")
+        checked = self.codebook.as_codes(codes)
+        keys = _new_ids(ids, len(checked))
         with self._writing() as snapshot:
-            if model and len(keys):
-                self._check(snapshot, model.space, model.image_tower)
-                snapshot = self._record(snapshot, model.space, model.image_tower)
-            if len(keys):
-                commit.change(self.folder, snapshot, keys, checked)
+            self._check_first_generation(snapshot)
+            self._put(snapshot, keys, checked, model)
 
     def remove(self, ids: ArrayLike) -> int:
         """Returns how many of `ids` were there."""
         keys = np.unique(_as_ids(ids))
         with self._writing() as snapshot:
-            if len(keys := keys[_present(snapshot, keys)]):
+            if self._has_backlog:
+                with Backlog.open(self.folder) as backlog:
+                    backlog.remove(keys)
+            if len(keys := keys[snapshot.contains(keys)]):
                 commit.change(self.folder, snapshot, keys, None)
         return len(keys)
 
     def compact(self) -> None:
         """Rewrite the files that still hold the codes of removed items."""
         with self._writing() as snapshot:
-            commit.checkpoint(self.folder, snapshot, _NO_IDS, None, purge=True)
+            commit.checkpoint(self.folder, snapshot, purge=True)
+
+    @property
+    def updates(self) -> Updates | None:
+        """How the codebook follows new vectors, if it does. The setting is stored in the index."""
+        if not self._has_backlog:
+            return None
+        with self._writing(), Backlog.open(self.folder) as backlog:
+            return backlog.updates
+
+    @updates.setter
+    def updates(self, updates: Updates | None) -> None:
+        with self._writing(), Backlog.open(self.folder) as backlog:
+            backlog.set(updates)
+
+    def drift(self, vectors: ArrayLike | None = None) -> Drift:
+        """How well the newest codebook suits `vectors`, or else those of the last update."""
+        snapshot, ratio, kept, dropped = self._current(), None, 0, 0
+        if self._has_backlog:
+            with self._writing(), Backlog.open(self.folder) as backlog:
+                ratio, kept, dropped = backlog.ratio, backlog.kept, backlog.dropped
+        if vectors is not None and len(checked := as_vectors(vectors, self.codebook.dim)):
+            ratio = drift_ratio(snapshot.codebook, checked)
+        retrain = (ratio or 0) > RETRAIN_ABOVE or not _has_room(snapshot)
+        return Drift(ratio, retrain, len(set(snapshot.journal.generations)), kept, dropped)
 
     def check(self) -> None:
         """Read every segment against its checksum, which opening does not take the time to do."""
@@ -199,7 +240,30 @@ class Index:
         if allowed is not None:
             # The allowed items may all lie in partitions that look poor for the query.
             snapshot, probe = snapshot.only(np.unique(_as_ids(allowed))), probe or 1
-        return snapshot.plan.search(queries, k, shortlist, probe, threads)
+        return snapshot.search(queries, k, shortlist, probe, threads)
+
+    @property
+    def _has_backlog(self) -> bool:
+        return (self.folder / UPDATES_FILE).exists()
+
+    def _put(self, snapshot: Snapshot, ids: Ids, codes: Codes, model: Encoder | None) -> None:
+        if model and len(ids):
+            self._check(snapshot, model.space, model.image_tower)
+            snapshot = self._record(snapshot, model.space, model.image_tower)
+        if len(ids):
+            commit.change(self.folder, snapshot, ids, codes)
+
+    def _update(self, snapshot: Snapshot, ids: Ids, vectors: Vectors) -> None:
+        with Backlog.open(self.folder) as backlog:
+            if successor := backlog.add(ids, vectors, snapshot.codebook, _has_room(snapshot)):
+                commit.checkpoint(self.folder, snapshot, successor=successor)
+
+    def _check_first_generation(self, snapshot: Snapshot) -> None:
+        if snapshot.journal.generation:
+            raise InputError(
+                f"{self.folder}: its codebook has been updated, so a code alone has no meaning. "
+                "Use add and vectors."
+            )
 
     def _current(self) -> Snapshot:
         snapshot = self._snapshot
@@ -242,7 +306,8 @@ class Index:
         if journal.space and image_tower not in (None, journal.image_tower):
             raise InputError(
                 f"{self.folder}: holds vectors of the image tower {journal.image_tower}, not of "
-                f"{image_tower}. Scores of two towers do not compare, so make a new index."
+                f"{image_tower}. Scores of two towers do not compare, so make a new index, "
+                "or move a gallery with `clipdiet index --migrate`."
             )
 
     def _record(self, snapshot: Snapshot, space: str, image_tower: str) -> Snapshot:
@@ -271,16 +336,28 @@ def initialize(folder: Path, codebook: Codebook, model: Encoder | None) -> None:
         raise InputError(f"the model has {model.dim} dimensions, but the codebook {codebook.dim}")
     codebook.save(folder)
     space, image_tower = (model.space, model.image_tower) if model else ("", "")
-    # Generations start at random, so that a reader cannot take a rebuilt index's files for its own.
-    generation = int.from_bytes(os.urandom(4), "little")
-    Journal(generation, space, image_tower, codebook.checksum).write(folder)
+    # Numbers start at random, so that a reader cannot take a rebuilt index's files for its own.
+    number = int.from_bytes(os.urandom(4), "little")
+    Journal(number, space, image_tower, codebook.checksum).write(folder)
 
 
-def _present(snapshot: Snapshot, ids: Ids) -> np.ndarray:
-    present = np.zeros(len(ids), bool)
-    for part in snapshot.parts:
-        present[part.find(ids)[0]] = True
-    return present
+def _has_room(snapshot: Snapshot) -> bool:
+    journal = snapshot.journal
+    return (
+        len(set(journal.generations)) < MOST_GENERATIONS and journal.generation < _LAST_GENERATION
+    )
+
+
+def _new_ids(ids: ArrayLike, count: int) -> Ids:
+    keys = _as_ids(ids)
+    if len(keys) != count:
+        raise InputError(f"there are {len(keys)} ids for {count} vectors")
+    if (keys < 0).any():
+        raise InputError("ids must not be negative: a search marks an empty place with -1")
+    ordered = np.sort(keys)
+    if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise InputError(f"id {twice[0]} is given twice")
+    return keys
 
 
 def _as_ids(ids: ArrayLike) -> Ids:

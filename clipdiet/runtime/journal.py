@@ -18,11 +18,13 @@ from clipdiet.errors import InputError
 from clipdiet.storage import replacing
 
 JOURNAL_FILE = "index.log"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAGIC = b"CDINDEX\0"
 MOST_ENTRIES = 2048
 NAME_BYTES = 256
 NO_SEGMENT = 2**32 - 1
+# The top 16 bits of the journal's number, and of a segment's, say which codebook its codes are in.
+NEXT_CODEBOOK = 2**48
 
 _HEADER = struct.Struct("<8sIIQQ")
 _HEADER_BYTES = _HEADER.size + 4
@@ -44,6 +46,10 @@ class Listed:
     dead: int = 0
 
     @property
+    def generation(self) -> int:
+        return self.number // NEXT_CODEBOOK
+
+    @property
     def segment_file(self) -> str:
         return f"{self.number}.segment"
 
@@ -54,12 +60,23 @@ class Listed:
 
 @dataclass(frozen=True)
 class Journal:
-    generation: int
+    number: int
+    """It rises with each checkpoint."""
     space: str
     image_tower: str
     codebook_checksum: int
     segments: tuple[Listed, ...] = ()
     entries: bytes = b""
+
+    @property
+    def generation(self) -> int:
+        """Of the codebook that new vectors are coded with."""
+        return self.number // NEXT_CODEBOOK
+
+    @property
+    def generations(self) -> list[int]:
+        """Of each segment, and last of the entries."""
+        return [*(listed.generation for listed in self.segments), self.generation]
 
     @property
     def body(self) -> bytes:
@@ -71,7 +88,8 @@ class Journal:
         return b"".join([identity, *listed, self.entries])
 
     def header(self, body: bytes) -> bytes:
-        fields = _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(body), self.generation, len(body))
+        version = FORMAT_VERSION if self.generation else 1
+        fields = _HEADER.pack(MAGIC, version, zlib.crc32(body), self.number, len(body))
         return fields + struct.pack("<I", zlib.crc32(fields))
 
     def write(self, folder: Path) -> None:
@@ -98,11 +116,11 @@ class Journal:
         header = content[:_HEADER_BYTES]
         if header[-4:] != struct.pack("<I", zlib.crc32(header[:-4])) or len(header) < _HEADER_BYTES:
             raise ValueError(f"{JOURNAL_FILE} has a wrong header")
-        magic, version, checksum, generation, length = _HEADER.unpack_from(header)
-        if (magic, version) != (MAGIC, FORMAT_VERSION):
+        magic, version, checksum, number, length = _HEADER.unpack_from(header)
+        if magic != MAGIC or not 1 <= version <= FORMAT_VERSION:
             raise InputError(
                 f"{folder}: this index has format version {version}, and this clipdiet reads "
-                f"version {FORMAT_VERSION}. Upgrade clipdiet."
+                f"up to version {FORMAT_VERSION}. Upgrade clipdiet."
             )
         body = content[_HEADER_BYTES : _HEADER_BYTES + length]
         if len(body) < max(length, _IDENTITY.size) or zlib.crc32(body) != checksum:
@@ -113,7 +131,11 @@ class Journal:
             raise ValueError(f"{JOURNAL_FILE} lists more segments than it holds")
         segments = tuple(Listed(*pair) for pair in _LISTED.iter_unpack(body[_IDENTITY.size : end]))
         names = (name.rstrip(b"\0").decode() for name in (space, tower))
-        return cls(generation, next(names), next(names), codebook, segments, body[end:]), header
+        return cls(number, next(names), next(names), codebook, segments, body[end:]), header
+
+
+def codebook_folder(folder: Path, generation: int) -> Path:
+    return folder / f"{generation}.codebook" if generation else folder
 
 
 def read_header(path: bytes) -> bytes | None:

@@ -24,7 +24,7 @@ _NATIVE = "clipdiet.runtime._native"
 _native: Any = import_module(_NATIVE) if find_spec(_NATIVE) else None
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# The C library's index_read.c has the same defaults.
+# The C library's index_search.c has the same defaults.
 _SCORED_IN_FULL, _PROBE, _FEWEST_SCANNED = 2048, 0.12, 1_200_000
 
 

@@ -2,17 +2,24 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from clipdiet.runtime import kernel
-from clipdiet.runtime.codebook import Codebook, Codes
-from clipdiet.runtime.journal import JOURNAL_FILE, NO_SEGMENT, Journal, Listed, entry_type
+from clipdiet.runtime.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook, Codes
+from clipdiet.runtime.encoder import Vectors
+from clipdiet.runtime.journal import (
+    JOURNAL_FILE,
+    NO_SEGMENT,
+    Journal,
+    Listed,
+    codebook_folder,
+    entry_type,
+)
 from clipdiet.runtime.segment import Ids, Rows, Segment
 from clipdiet.storage import replacing
 
@@ -44,6 +51,10 @@ class Part:
     def live_rows(self) -> Rows:
         rows = np.arange(len(self.segment))
         return rows[self.alive(rows)]
+
+    def items(self) -> tuple[Ids, Codes]:
+        rows = self.live_rows()
+        return self.segment.ids[rows], self.segment.codes(rows)
 
     def without(self, rows: Rows) -> "Part":
         rows = np.unique(rows[self.alive(rows)])
@@ -83,7 +94,8 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    codebook: Codebook
+    codebooks: dict[int, Codebook]
+    """By generation."""
     journal: Journal
     header: bytes
     stored: dict[Listed, Part]
@@ -97,7 +109,13 @@ class Snapshot:
         journal, header = Journal.read(folder)
         if journal.codebook_checksum != codebook.checksum:
             raise ValueError("its codebook is not the one that made its codes")
-        known = before.stored if before else {}
+        known, codebooks = before.stored if before else {}, {0: codebook}
+        if before:  # A rebuilt index has other numbers, and other codebooks under the same names.
+            same = [listed.generation for listed in journal.segments if listed in known]
+            same += [journal.generation] * (journal.number == before.journal.number)
+            codebooks |= {generation: before.codebooks[generation] for generation in same}
+        for generation in set(journal.generations) - codebooks.keys():
+            codebooks[generation] = _generation(codebook_folder(folder, generation), codebook)
         stored = {
             listed: known[listed] if listed in known else Part.load(folder, listed, codebook)
             for listed in journal.segments
@@ -112,20 +130,64 @@ class Snapshot:
         latest = entries[::-1][np.unique(entries["id"][::-1], return_index=True)[1]]
         latest = latest[latest["present"] != 0]
         tail = Part(Segment.build(codebook, latest["id"], latest["code"]))
-        return cls(codebook, journal, header, stored, (*parts, tail))
+        return cls(codebooks, journal, header, stored, (*parts, tail))
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
+    @property
+    def codebook(self) -> Codebook:
+        """The one that new vectors are coded with."""
+        return self.codebooks[self.journal.generation]
+
     @cached_property
-    def plan(self) -> kernel.Plan:
-        return kernel.Plan(self.codebook, self.parts)
+    def _plans(self) -> list[kernel.Plan]:
+        parts: dict[int, list[Part]] = {}
+        for generation, part in zip(self.journal.generations, self.parts, strict=True):
+            parts.setdefault(generation, []).append(part)
+        return [kernel.Plan(self.codebooks[generation], own) for generation, own in parts.items()]
+
+    def search(
+        self,
+        queries: ArrayLike,
+        k: int,
+        shortlist: int | None,
+        probe: float | None,
+        threads: int | None,
+    ) -> tuple[Vectors, Ids]:
+        """Every generation estimates the same dot product, so their best merge by score."""
+        best = self._plans[0].search(queries, k, shortlist, probe, threads)
+        for plan in self._plans[1:]:
+            found = plan.search(queries, k, shortlist, probe, threads)
+            scores, ids = np.hstack([best[0], found[0]]), np.hstack([best[1], found[1]])
+            order = np.lexsort((ids, -scores))[:, :k]
+            best = np.take_along_axis(scores, order, 1), np.take_along_axis(ids, order, 1)
+        return best
 
     def only(self, ids: Ids) -> "Snapshot":
         return replace(self, parts=tuple(part.only(ids) for part in self.parts))
 
-    def items(self) -> Iterator[tuple[Ids, Codes]]:
-        """All ids and codes, a segment at a time."""
+    def contains(self, ids: Ids) -> NDArray[np.bool_]:
+        present = np.zeros(len(ids), bool)
         for part in self.parts:
-            rows = part.live_rows()
-            yield part.segment.ids[rows], part.segment.codes(rows)
+            present[part.find(ids)[0]] = True
+        return present
+
+    def vectors(self, ids: Ids) -> Vectors:
+        decoded = np.full((len(ids), self.codebook.dim), np.nan, np.float32)
+        for generation, part in zip(self.journal.generations, self.parts, strict=True):
+            places, rows = part.find(ids)
+            if len(rows):
+                decoded[places] = self.codebooks[generation].decode(part.segment.codes(rows))
+        return decoded
+
+
+def _generation(folder: Path, first: Codebook) -> Codebook:
+    files = [(folder / name).read_bytes() for name in (CENTROIDS_FILE, TRANSFORMS_FILE)]
+    try:
+        codebook = Codebook.from_files(*files)
+    except struct.error as error:
+        raise ValueError(f"{folder.name} is cut short") from error
+    if codebook.layout != first.layout:
+        raise ValueError(f"{folder.name} is not a generation of its codebook")
+    return codebook
