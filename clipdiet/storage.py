@@ -133,6 +133,19 @@ def check_replaceable(target: Path) -> None:
         )
 
 
+def _workplace(target: Path) -> Path:
+    return target.with_name(f".{target.name}.clipdiet-partial")
+
+
+def restore(target: Path) -> None:
+    """Wait for a swap of `target` that is under way, or undo one that was killed halfway."""
+    target = target.resolve()
+    if not target.exists() and (old := _workplace(target) / "old").exists():
+        with locked(old.with_name("lock"), target, patience=60):
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
 @contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `target` when the block ends well.
@@ -141,7 +154,7 @@ def replacing_folder(target: Path) -> Iterator[Path]:
     """
     check_replaceable(target)
     target = target.resolve()
-    work = target.with_name(f".{target.name}.clipdiet-partial")
+    work = _workplace(target)
     fresh, old = work / "new", work / "old"
     work.mkdir(parents=True, exist_ok=True)
 

@@ -16,6 +16,7 @@ from clipdiet.cli import (
     explore,
     export,
     index,
+    predictor,
     search,
     verify,
 )
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _MAKING = (build, distill, calibrate, export, verify, explore, drift, devices)
-for module in (*_MAKING, evaluate, embed, index, search, classify, bench, demo):
+for module in (*_MAKING, evaluate, embed, index, search, predictor, classify, bench, demo):
     name = module.__name__.rpartition(".")[2]
     app.command("eval" if module is evaluate else name)(module.command)
 

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,7 @@ from clipdiet.data.captions import is_caption_table, read_table, read_text
 from clipdiet.errors import InputError
 from clipdiet.runtime.encoder import Skipped
 from clipdiet.runtime.pixels import PHOTO_SUFFIXES
+from clipdiet.runtime.video import VIDEO_SUFFIXES
 from clipdiet.storage import StrPath
 
 T = TypeVar("T")
@@ -36,30 +37,54 @@ class Listing:
     """Subfolders that could not be listed."""
 
 
-def list_folder(folder: Path) -> Listing:
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _PASSED_OVER
+
+
+def is_photo(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in PHOTO_SUFFIXES
+
+
+def is_video(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in VIDEO_SUFFIXES
+
+
+def is_media(name: str) -> bool:
+    return is_photo(name) or is_video(name)
+
+
+def walk(folder: Path, unreadable: list[Skipped]) -> Iterator[str]:
     """Every file below `folder`, sorted. Hidden files and what clipdiet wrote are passed over."""
-    if not folder.is_dir():
-        raise InputError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
-    listing, visited = Listing([], [], []), set()
 
     def note(error: OSError) -> None:
-        listing.unreadable.append(Skipped(error.filename, error.strerror or "cannot be listed"))
+        unreadable.append(Skipped(error.filename, error.strerror or "cannot be listed"))
 
+    visited = set()
     for root, folders, files in os.walk(folder, onerror=note, followlinks=True):
         real = os.path.realpath(root)
         # A bundle's golden picture is no photo of the user's, wherever the bundle was put.
-        in_bundle = {"manifest.json", "codebook.u8"} <= set(files)
-        if real in visited or in_bundle:
+        if real in visited or ("manifest.json" in files and "codebook.u8" in files):
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(f for f in folders if not f.startswith(".") and f not in _PASSED_OVER)
-        for name in sorted(name for name in files if not name.startswith(".")):
-            is_photo = os.path.splitext(name)[1].lower() in PHOTO_SUFFIXES
-            (listing.photos if is_photo else listing.others).append(Path(root, name))
+        folders[:], prefix = sorted(filter(is_visible, folders)), os.path.join(root, "")
+        yield from (prefix + name for name in sorted(filter(is_visible, files)))
+
+
+def walk_media(source: Path, unreadable: list[Skipped]) -> Iterator[str]:
+    """The photos and videos below a folder, or one such file."""
+    return filter(is_media, [str(source)] if source.is_file() else walk(source, unreadable))
+
+
+def list_folder(folder: Path) -> Listing:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
+    listing = Listing([], [], [])
+    for path in walk(folder, listing.unreadable):
+        (listing.photos if is_photo(path) else listing.others).append(Path(path))
     if not listing.photos:
-        cause = listing.unreadable[0].reason if not visited else "holds no photos"
-        raise InputError(f"{folder}: {cause}")
+        own = [entry.reason for entry in listing.unreadable if Path(entry.path) == folder]
+        raise InputError(f"{folder}: {own[0] if own else 'holds no photos'}")
     return listing
 
 

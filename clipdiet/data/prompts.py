@@ -29,6 +29,11 @@ def prompt(noun: str, turn: int) -> str:
     return _TEMPLATES[1 + turn % (len(_TEMPLATES) - 1)].format(with_article(noun))
 
 
+def rival_prompts() -> list[str]:
+    """A few, on all subjects, against which a search weighs its query."""
+    return generated_prompts()[::31]
+
+
 def generated_prompts() -> list[str]:
     """About 3,000 queries: single words, label prompts and short scenes. Always the same."""
     listed = subjects()

@@ -1,50 +1,51 @@
-"""`clipdiet index`: build or refresh the gallery of a folder.
+"""`clipdiet index`: build or refresh the gallery of a folder."""
 
-A gallery is an index with two things more: a catalogue of its files, and its own copy of the
-towers, so that nothing done to the package or to the bundle can change its answers.
-"""
-
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from heapq import nsmallest
 from pathlib import Path
+from zlib import crc32
 
-import numpy as np
-
-from clipdiet import progress
-from clipdiet.data.folders import Listing, list_folder, spread
+from clipdiet.data.folders import is_video, walk_media
 from clipdiet.data.prompts import generated_prompts
-from clipdiet.errors import InputError
+from clipdiet.errors import InputError, UnreadablePhoto
+from clipdiet.pipeline import migrate as migration
+from clipdiet.pipeline.gallery import Gallery
 from clipdiet.pipeline.models import ModelSource, load_model
+from clipdiet.pipeline.refresh import Refresh
 from clipdiet.quant.codebook import MIN_VECTORS, check_code_bytes, train_codebook
 from clipdiet.runtime.backends import Backend
-from clipdiet.runtime.catalogue import CATALOGUE_FILE, Catalogue, Stamp
-from clipdiet.runtime.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
+from clipdiet.runtime.catalogue import CATALOGUE_FILE
+from clipdiet.runtime.codebook import Codebook
 from clipdiet.runtime.encoder import Encoder, Skipped
-from clipdiet.runtime.index import Index, creating, initialize
 from clipdiet.runtime.kernel import kernel_name
-from clipdiet.runtime.manifest import MANIFEST_FILE, TOKEN_FILES, Bundle
 from clipdiet.runtime.model import Model
-from clipdiet.storage import StrPath, is_vacant, locked, write_record
+from clipdiet.runtime.pixels import load_pixels
+from clipdiet.runtime.predictor import load_predictor
+from clipdiet.runtime.updates import Drift, Updates
+from clipdiet.runtime.video import Video, check_rate
+from clipdiet.storage import StrPath, is_vacant, restore
 
-MODEL_FOLDER = "model"
-
-_KEPT = "not found, but kept: its folder is empty or unreadable, as an unmounted drive's would be"
-_BATCH = 256
 _TRAINING_PHOTOS = 4000
-_KEPT_FILES = (*TOKEN_FILES, CENTROIDS_FILE, TRANSFORMS_FILE, "tokenizer.bin")
+_ENOUGH_FOR_DRIFT = 100
 
 
 @dataclass(frozen=True)
 class Indexed:
     index: str
     photos: int
+    videos: int
+    frames: int
+    """Those that are kept of the videos."""
     added: int
-    """New photos and changed ones."""
+    """New files and changed ones."""
+    moved: int
     removed: int
     skipped: tuple[Skipped, ...]
     code_bytes: int
+    drift: Drift
     kernel: str
 
 
@@ -55,134 +56,107 @@ def index(
     *,
     code_bytes: int | None = None,
     backend: Backend | None = None,
+    prune: bool = False,
+    migrate: bool = False,
+    retrain: bool = False,
+    updates: Updates | bool | None = None,
+    fps: float | None = None,
+    predictor: StrPath | None = None,
 ) -> Indexed:
-    """Bring the gallery `output` up to date with the photos below `folder`.
+    """Bring the gallery `output` up to date with the photos and videos below `folder`, or one file.
 
-    `model` is `starter` for a new gallery, and otherwise the one that built it. Photos that other
-    folders have added to the gallery stay in it.
+    `model` is `starter` for a new gallery, and otherwise the one that built it. Files that other
+    folders have added stay. `migrate` moves the gallery to `model` and `code_bytes`, and `retrain`
+    to a codebook trained on `folder`. `updates`, `fps` and `predictor` last until they are changed.
     """
-    root, target = Path(folder).resolve(), Path(output)
-    listing = list_folder(root if root.is_dir() else Path(folder))
+    root, target = _resolve(Path(folder)), Path(output)
+    restore(target)
+    if (new := is_vacant(target)) or not prune:
+        _check_source(Path(folder))
     if code_bytes is not None:
         check_code_bytes(code_bytes)
-    if is_vacant(target):
-        encoder = load_model(model or "starter", backend)
-        _create(target, encoder, _codebook(encoder, listing.photos, code_bytes))
-    elif not (target / CATALOGUE_FILE).is_file():
+    if fps is not None:
+        check_rate(fps)
+    weights = None if predictor is None else load_predictor(predictor).to_bytes()
+    if not new and not (target / CATALOGUE_FILE).is_file():
         raise InputError(f"{target}: already holds something else, and will not be replaced")
-    else:
-        encoder = load_model(model, backend) if model else gallery_model(target, backend)
-    with locked(target / "photos.lock", target), Index.open(target) as codes:
-        codes.check_model(encoder)
-        if code_bytes not in (None, codes.codebook.code_bytes):
-            raise InputError(
-                f"{target}: has {codes.codebook.code_bytes}-byte codes. "
-                f"For {code_bytes} bytes, make a new index."
-            )
-        with Catalogue.open(target) as catalogue:
-            added, removed, skipped = _refresh(root, listing, encoder, codes, catalogue)
-        size = codes.codebook.code_bytes
-        return Indexed(str(target), len(codes), added, removed, tuple(skipped), size, kernel_name())
+    given = load_model(model or "starter", backend) if model or new else None
+    if given and new:
+        _check_readable(root)
+        Gallery.create(target, given, _codebook(given, root, code_bytes, retrain))
+
+    with Gallery.writing(target) as gallery:
+        encoder, size = given or gallery.model(backend), gallery.codes.codebook.code_bytes
+        alike = gallery.is_of(encoder) and code_bytes in (None, size)
+        moving = not new and (retrain or (migrate and not alike))
+        if not moving:
+            gallery.codes.check_model(encoder)
+            if code_bytes not in (None, size):
+                raise InputError(
+                    f"{target}: has {size}-byte codes. For {code_bytes}, add --migrate."
+                )
+        gallery.catalogue.set(fps=fps, predictor=weights)
+        if updates is not None:
+            usual = gallery.codes.updates or Updates()
+            gallery.codes.updates = usual if updates is True else updates or None
+        if moving:
+            size = code_bytes or size
+            codebook = partial(_codebook, encoder, root, size, retrain)
+            done = migration.migrate(gallery, root, encoder, codebook, f"{size} {retrain}", prune)
+        else:
+            done = Refresh(gallery, encoder, prune).run(root)
+    with Gallery.open(target) as gallery:
+        drift = gallery.codes.drift(done.latest if len(done.latest) >= _ENOUGH_FOR_DRIFT else None)
+        held = len(gallery.codes), *gallery.catalogue.footage()
+    changes = done.added, done.moved, done.removed
+    return Indexed(str(target), *held, *changes, tuple(done.skipped), size, drift, kernel_name())
 
 
-def gallery_model(gallery: Path, backend: Backend | None = None) -> Encoder:
-    """The model that built a gallery. A teacher is too large to copy, and is loaded by name."""
-    with Index.open(gallery) as codes:
-        space, by_teacher = codes.space, codes.space == codes.image_tower
-    if by_teacher and space.startswith("local/"):
-        raise InputError(f"{gallery}: was built by a local teacher. Name it: --model teacher:NAME")
-    return load_model(f"teacher:{space}" if by_teacher else gallery / MODEL_FOLDER, backend)
+def _resolve(source: Path) -> Path:
+    """A file that is a link keeps its own name, as it does when its folder is walked."""
+    return source.parent.resolve() / source.name if source.is_file() else source.resolve()
 
 
-def _codebook(encoder: Encoder, photos: Sequence[Path], code_bytes: int | None) -> Codebook:
+def _check_source(source: Path) -> None:
+    unlisted: list[Skipped] = []
+    if not source.exists():
+        raise InputError(f"{source}: no such folder")
+    if next(walk_media(source, unlisted), None) is None:
+        cause = "holds no photos or videos" if source.is_dir() else "not a folder, photo or video"
+        raise InputError(f"{source}: {unlisted[0].reason if unlisted else cause}")
+
+
+def _check_readable(root: Path) -> None:
+    """No gallery is made for files of which none can be read."""
+    for path in walk_media(root, []):
+        try:
+            if is_video(path):
+                with Video.open(path) as video:
+                    deque(video.sample(1e-9), 0)
+            else:
+                load_pixels(path, 8)
+            return
+        except InputError as error:
+            cause = str(error) if isinstance(error, UnreadablePhoto) else f"{path}: {error}"
+    raise InputError(f"none of the photos can be read ({cause})")
+
+
+def _codebook(encoder: Encoder, root: Path, code_bytes: int | None, retrain: bool) -> Codebook:
     """The model's own if it has that size, and otherwise one trained on the folder."""
-    first = (batch for batch in encoder.encode_batches(photos, size=1) if batch.positions)
-    if next(first, None) is None:
-        reason = next(encoder.encode_batches(photos[:1])).skipped[0]
-        raise InputError(f"none of the photos can be read ({reason.path}: {reason.reason})")
     shipped = encoder if isinstance(encoder, Model) else Model.load("starter")
     fits = shipped.space == encoder.space and code_bytes in (None, shipped.codebook.code_bytes)
+    if fits and not retrain and shipped is encoder:
+        return shipped.codebook
+    photos: Iterator[str] = (path for path in walk_media(root, []) if not is_video(path))
+    sample = nsmallest(_TRAINING_PHOTOS, photos, key=lambda path: crc32(ascii(path).encode()))
     # The starter's codebook knows only the directions that a student puts out, so a teacher's
     # gallery is better served by its own, given enough photos to train one.
-    if fits and (shipped is encoder or len(photos) < 4 * MIN_VECTORS):
+    if fits and not retrain and len(sample) < 4 * MIN_VECTORS:
         return shipped.codebook
-    if len(photos) < MIN_VECTORS:
+    if len(sample) < MIN_VECTORS:
         raise InputError(
-            f"a codebook of that size has to be trained, which takes {MIN_VECTORS} photos, and "
-            f"there are {len(photos)}. Use a bundle, and leave out --code-bytes."
+            f"training a codebook takes {MIN_VECTORS} photos, and there are {len(sample)}. "
+            "Use a bundle's own, without --code-bytes and --retrain."
         )
-    vectors = encoder.encode_readable(spread(photos, _TRAINING_PHOTOS)).vectors
+    vectors = encoder.encode_readable(sorted(sample)).vectors
     return train_codebook(vectors, encoder.encode_texts(generated_prompts()), code_bytes or 64)
-
-
-def _create(target: Path, encoder: Encoder, codebook: Codebook) -> None:
-    with creating(target) as fresh:
-        initialize(fresh, codebook, encoder)
-        Catalogue.create(fresh)
-        if isinstance(encoder, Model):
-            _copy_towers(encoder.bundle, fresh / MODEL_FOLDER)
-
-
-def _copy_towers(bundle: Bundle, folder: Path) -> None:
-    formats = tuple(kind for kind in bundle.manifest.formats if kind != "coreml")
-    wanted = [name for name in _KEPT_FILES if name in bundle.manifest.files]
-    wanted += [f"{tower}.{kind}" for tower in ("image", "text") for kind in formats]
-    folder.mkdir()
-    for name in wanted:
-        (folder / name).write_bytes(bundle.read(name))
-    files = {name: bundle.manifest.files[name] for name in wanted}
-    write_record(folder / MANIFEST_FILE, replace(bundle.manifest, formats=formats, files=files))
-
-
-def _refresh(
-    root: Path, listing: Listing, encoder: Encoder, codes: Index, catalogue: Catalogue
-) -> tuple[int, int, list[Skipped]]:
-    """An id is reserved before its vector is added, and stamped after, so a kill loses nothing."""
-    known, skipped = catalogue.all(), list(listing.unreadable)
-    changed: list[tuple[str, Stamp]] = []
-    for path in map(str, listing.photos):
-        try:
-            facts = os.stat(path)
-        except OSError as error:
-            skipped.append(Skipped(path, error.strerror or "cannot be read"))
-            continue
-        stamp = Stamp(facts.st_size, facts.st_mtime_ns)
-        if path not in known or known[path][1] != stamp:
-            changed.append((path, stamp))
-
-    added = 0
-    with progress.task("Indexing", len(changed)) as advance:
-        for batch in encoder.encode_batches((path for path, _ in changed), _BATCH):
-            read = [changed[position] for position in batch.positions]
-            ids = catalogue.reserve(path for path, _ in read)
-            codes.add(ids, batch.vectors, encoder)
-            catalogue.stamp(zip(ids, (stamp for _, stamp in read), strict=True))
-            added, skipped = added + len(read), skipped + batch.skipped
-            advance(len(read) + len(batch.skipped))
-
-    listed, prefix = set(map(str, listing.photos)), os.path.join(root, "")
-    absent = [path for path in known if path.startswith(prefix) and path not in listed]
-    names_in = cache(lambda folder: set(os.listdir(folder)))
-    deleted = {path: _is_deleted(Path(path), names_in) for path in absent}
-    gone = [known[path][0] for path in absent if deleted[path]]
-    skipped += [Skipped(path, _KEPT) for path in absent if not deleted[path]]
-    catalogue.stamp((key, Stamp(-1, -1)) for key in gone)
-    codes.remove(np.array(gone, np.int64))
-    catalogue.remove(gone)
-    return added, len(gone), skipped
-
-
-def _is_deleted(path: Path, names_in: Callable[[Path], set[str]]) -> bool:
-    """Whether a file is surely gone, and not on a drive that is unmounted or cannot be read."""
-    child = path
-    for parent in path.parents:
-        try:
-            names = names_in(parent)
-        except (FileNotFoundError, NotADirectoryError):
-            child = parent
-        except OSError:
-            return False
-        else:
-            # An empty folder may be a mount point. A name that is there may be a dangling link.
-            return bool(names) and child.name not in names
-    return False

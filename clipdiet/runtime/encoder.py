@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import length_hint
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,10 +61,10 @@ class Encoder(ABC):
             parts.append(batch.vectors)
         return np.concatenate(parts)
 
-    def encode_readable(self, photos: Sequence[Photo]) -> Encoded:
+    def encode_readable(self, photos: Iterable[Photo]) -> Encoded:
         """As `encode_images`, but an unreadable photo is skipped and listed."""
         batches = [Encoded([], np.empty((0, self.dim), np.float32), [])]
-        with progress.task("Embedding photos", len(photos)) as advance:
+        with progress.task("Embedding photos", length_hint(photos)) as advance:
             for batch in self.encode_batches(photos):
                 batches.append(batch)
                 advance(len(batch.positions) + len(batch.skipped))

@@ -2,9 +2,12 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import pi_heif
@@ -16,8 +19,9 @@ from clipdiet.errors import UnreadablePhoto
 Photo = str | os.PathLike[str] | bytes | Image.Image
 """A path, a file's contents, or a picture."""
 Pixels = NDArray[np.uint8]
+T = TypeVar("T")
 
-# Cached teacher outputs are keyed by this name, so it changes whenever `load_pixels` does.
+# Cached teacher outputs are keyed by this name, so it changes whenever the framing or filter does.
 PREPROCESSING = "whole-frame-bicubic-1"
 MAX_PIXELS = 300_000_000
 PHOTO_SUFFIXES = frozenset(
@@ -26,6 +30,9 @@ PHOTO_SUFFIXES = frozenset(
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _DECODERS = min(8, os.cpu_count() or 1)
+_AHEAD = 64
+# Decoding takes up to 12 bytes a pixel, so the frames that are open at once share this many.
+_SHARED_PIXELS = 26_000_000
 
 pi_heif.register_heif_opener()
 # Pillow's limit is global, and by default refuses a 200-megapixel phone's photos.
@@ -33,31 +40,42 @@ if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
+class _Budget:
+    """A frame larger than all of it is decoded alone."""
+
+    def __init__(self) -> None:
+        self.taken, self.changed = 0, threading.Condition()
+
+    @contextmanager
+    def take(self, pixels: int) -> Iterator[None]:
+        with self.changed:
+            self.changed.wait_for(lambda: not self.taken or self.taken + pixels <= _SHARED_PIXELS)
+            self.taken += pixels
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.taken -= pixels
+                self.changed.notify_all()
+
+
+_budget = _Budget()
+
+
 def load_pixels(photo: Photo, size: int) -> Pixels:
     """The whole frame, upright, as uint8 RGB [size, size, 3]. Nothing is cropped."""
-    # JPEG decodes at 1/2, 1/4 or 1/8 scale. Twice the target leaves the filter its work.
-    frame = load_frame(photo, 2 * size)
-    # Across and then down. Left to itself, Pillow picks the order by shape and by version.
-    narrow = frame.resize((size, frame.height), Image.Resampling.BICUBIC)
-    return np.asarray(narrow.resize((size, size), Image.Resampling.BICUBIC))
+
+    def resize(frame: Image.Image) -> Pixels:
+        # Across and then down. Left to itself, Pillow picks the order by shape and by version.
+        narrow = frame.resize((size, frame.height), Image.Resampling.BICUBIC)
+        return np.asarray(narrow.resize((size, size), Image.Resampling.BICUBIC))
+
+    return _read(photo, size + size // 4, resize)  # The margin leaves the filter its work.
 
 
 def load_frame(photo: Photo, least: int | None = None) -> Image.Image:
     """The picture, upright and in RGB. Given `least`, it may shrink to so many pixels a side."""
-    try:
-        if isinstance(photo, Image.Image):
-            return _to_rgb(ImageOps.exif_transpose(photo))
-        file = io.BytesIO(photo) if isinstance(photo, bytes) else photo
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if least:
-                image.draft(None, (least, least))
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
-    except Exception as error:  # Decoders raise a dozen unrelated types on damaged files.
-        name = "the image" if isinstance(photo, bytes | Image.Image) else os.fspath(photo)
-        raise UnreadablePhoto(name, _reason(error)) from error
+    return _read(photo, least, lambda frame: frame)
 
 
 def load_many(photos: Iterable[Photo], size: int) -> Iterator[Pixels | UnreadablePhoto]:
@@ -70,12 +88,37 @@ def load_many(photos: Iterable[Photo], size: int) -> Iterator[Pixels | Unreadabl
             # A fresh error has no traceback, which would keep the decoded frame alive.
             return UnreadablePhoto(error.path, error.reason)
 
-    remaining = iter(photos)
-    with ThreadPoolExecutor(_DECODERS) as pool:
-        while chunk := list(islice(remaining, 8 * _DECODERS)):
+    pool, ahead = ThreadPoolExecutor(_DECODERS), deque[Future]()
+    try:
+        for photo in photos:
+            ahead.append(pool.submit(attempt, photo))
             # A PIL image loads lazily, and may be given twice: that is not safe across threads.
-            shared = any(isinstance(photo, Image.Image) for photo in chunk)
-            yield from map(attempt, chunk) if shared else pool.map(attempt, chunk)
+            most = 0 if isinstance(photo, Image.Image) else _AHEAD
+            while len(ahead) > most:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _read(photo: Photo, least: int | None, use: Callable[[Image.Image], T]) -> T:
+    try:
+        if isinstance(photo, Image.Image):
+            return use(_to_rgb(ImageOps.exif_transpose(photo)))
+        file = io.BytesIO(photo) if isinstance(photo, bytes) else photo
+        with Image.open(file, formats=_FORMATS) as image:
+            if (whole := image.width * image.height) > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if least:  # JPEG decodes at 1/2, 1/4 or 1/8 scale.
+                image.draft(None, (least, least))
+            # A progressive JPEG holds all its coefficients, whatever the scale.
+            with _budget.take(whole if "progressive" in image.info else image.width * image.height):
+                ImageOps.exif_transpose(image, in_place=True)
+                return use(_to_rgb(image))
+    except Exception as error:  # Decoders raise a dozen unrelated types on damaged files.
+        name = "the image" if isinstance(photo, bytes | Image.Image) else os.fspath(photo)
+        raise UnreadablePhoto(name, _reason(error)) from error
 
 
 def _reason(error: Exception) -> str:

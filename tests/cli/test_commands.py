@@ -39,8 +39,9 @@ def test_index_and_search(photos, tmp_path):
     printed = run("index", photos, "-o", tmp_path / "g").stdout
     assert "bad\\x1b[2J.jpg: not a picture" in printed and "21 photos" in printed
     hits = run("search", tmp_path / "g", "a cat", "-k", 2, "--json")["hits"]
-    assert [list(hit) for hit in hits] == [["path", "score"]] * 2
+    assert [list(hit) for hit in hits] == [["path", "score", "relevance"]] * 2
     assert hits[0]["path"] == str(photos / "chelsea.png")
+    assert "Nothing matches well" in run("search", tmp_path / "g", "a submarine").stdout
     assert (
         "moon.png" in run("search", tmp_path / "g", "--image", photos / "moon.png", "-k", 1).stdout
     )
@@ -111,6 +112,12 @@ def test_a_failed_check_exits_with_1(bundle):
         ("build photos -o out --format onnx,pdf", "'pdf'"),
         ("build photos -o out --texts nowhere.txt", "nowhere.txt"),
         ("index photos -o out --code-bytes 7", "not 7"),
+        ("index photos -o out --fps 0", "fps must be"),
+        ("index photos -o out --predictor mine/manifest.json", "not a predictor"),
+        ("index photos -o out --update-every 2", "an update takes"),
+        ("index photos -o out --retrain", "takes 256 photos"),
+        ("predictor photos -o out", "no video"),
+        ("search mine cat --html mine/manifest.json", "something else"),
         ("index photos -o mine", "mine: already holds"),
         ("build photos -o mine", "mine: not a clipdiet bundle"),
         ("distill photos -o mine", "mine: not a clipdiet run"),

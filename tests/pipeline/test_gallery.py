@@ -1,5 +1,8 @@
 import os
 import shutil
+import sqlite3
+from contextlib import closing
+from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +10,10 @@ import pytest
 from PIL import Image
 
 from clipdiet.errors import InputError
+from clipdiet.pipeline.gallery import Gallery
 from clipdiet.pipeline.index import index
 from clipdiet.pipeline.search import search
-from clipdiet.runtime import Index
+from clipdiet.runtime import Index, Model, Updates
 from clipdiet.runtime.catalogue import Catalogue
 
 
@@ -30,7 +34,7 @@ def test_a_refresh_touches_only_what_changed(photos, tmp_path):
     shutil.move(photos / "coffee.png", photos / "moon.png")
     (photos / "broken.jpg").write_text("no photo")
     result = index(photos, gallery)
-    assert (result.photos, result.added, result.removed) == (20, 2, 2)
+    assert (result.photos, result.added, result.moved, result.removed) == (20, 1, 1, 1)
     assert [Path(file.path).name for file in result.skipped] == ["broken.jpg"]
     assert (best(gallery, "a cat"), best(gallery, "a cup of coffee")) == (
         os.fsdecode(b"caf\xe9.PNG"),
@@ -53,12 +57,117 @@ def test_an_absent_drive_is_not_a_deletion(photos, tmp_path):
     for folder in (photos / "mounted/album", tmp_path / "drive", photos / "deleted"):
         shutil.rmtree(folder)
     result = index(photos, tmp_path / "gallery")
-    assert result.removed == 1
-    assert {Path(file.path).name for file in result.skipped} == {"chelsea.png", "coffee.png"}
+    assert result.removed == 0 and best(tmp_path / "gallery", "a cat") == "chelsea.png"
+    assert {Path(f.path).name for f in result.skipped} == {"chelsea.png", "coffee.png", "moon.png"}
+    assert index(photos, tmp_path / "gallery", prune=True).removed == 3
     shutil.rmtree(photos)
     with pytest.raises(InputError, match="no such folder"):
         index(photos, tmp_path / "gallery")
-    assert len(Index.open(tmp_path / "gallery")) == 20
+    photos.mkdir()
+    with pytest.raises(InputError, match="holds no photos"):
+        index(photos, tmp_path / "gallery")
+    assert len(Index.open(tmp_path / "gallery")) == 18
+
+
+def test_a_folder_that_cannot_be_listed_keeps_its_photos(photos, tmp_path, monkeypatch):
+    shutil.copytree(photos, tmp_path / "album").rename(photos / "album")
+    index(photos, tmp_path / "gallery")
+
+    def scandir(path, real=os.scandir):
+        if os.fspath(path).endswith("album"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)  # Root may read whatever the mode says.
+    result = index(photos, tmp_path / "gallery")
+    assert (result.photos, result.skipped[0].reason) == (42, "Permission denied")
+
+
+def test_moved_and_touched_files_are_not_decoded_again(photos, tmp_path, monkeypatch):
+    gallery = tmp_path / "gallery"
+    index(photos, gallery)
+    (photos / "2024").mkdir()
+    shutil.copy(photos / "chelsea.png", photos / "2024/猫.png")  # As between two drives.
+    (photos / "chelsea.png").unlink()
+    os.utime(photos / "moon.png", (0, 0))
+    monkeypatch.setattr(Model, "encode_pixels", None)
+    assert index(photos, gallery).moved == 1 and best(gallery, "a cat") == "猫.png"
+    result = index(photos.rename(tmp_path / "elsewhere"), gallery)
+    assert (result.photos, result.moved, result.skipped) == (21, 21, ())
+    assert search(gallery, "a cat").hits[0].path == str(tmp_path / "elsewhere/2024/猫.png")
+
+
+def test_only_the_same_contents_count_as_a_move(photos, tmp_path):
+    def save(source, name):
+        Image.open(photos / source).convert("RGB").resize((200, 200)).save(frames / name)
+        os.utime(frames / name, (0, 0))
+
+    (frames := tmp_path / "frames").mkdir()
+    save("chelsea.png", "1.bmp")
+    index(frames, tmp_path / "gallery")
+    (frames / "1.bmp").unlink()
+    save("coffee.png", "2.bmp")
+    result = index(frames, tmp_path / "gallery")
+    assert (result.added, result.moved, result.removed) == (1, 0, 1)
+    copy = shutil.copytree(frames, tmp_path / "copy")
+    assert index(copy, tmp_path / "gallery").photos == 2
+
+
+def test_an_overwritten_photo_is_not_found_by_what_it_showed(photos, tmp_path):
+    index(photos, tmp_path / "gallery")
+    (photos / "chelsea.png").write_text("no photo")
+    os.mkfifo(photos / "pipe.jpg")
+    result = index(photos, tmp_path / "gallery")
+    assert (result.photos, len(result.skipped)) == (20, 2)
+
+
+def test_a_gallery_of_format_1_opens_and_is_upgraded(photos, starter, tmp_path):
+    gallery, paths = tmp_path / "gallery", sorted(photos.iterdir())
+    Gallery.create(gallery, starter, starter.codebook)
+    Index.open(gallery).add(range(1, 22), starter.encode_images(paths))
+    (gallery / "photos.sqlite").unlink()
+    with closing(sqlite3.connect(gallery / "photos.sqlite")) as db, db:
+        db.executescript(
+            "CREATE TABLE photos (id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB NOT NULL UNIQUE, "
+            "size INTEGER NOT NULL, modified INTEGER NOT NULL); PRAGMA user_version = 1"
+        )
+        rows = [(bytes(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
+        db.executemany("INSERT INTO photos VALUES (NULL, ?, ?, ?)", rows)
+    before = search(gallery, "a cat", k=21)
+    assert before.hits[0].path == str(photos / "chelsea.png") and len(before.hits) == 21
+    assert index(photos, gallery).added == 0 and search(gallery, "a cat", k=21) == before
+    (photos / "chelsea.png").rename(photos / "cat.png")
+    assert index(photos, gallery).photos == 21 and best(gallery, "a cat") == "cat.png"
+
+
+def test_relevance_tells_present_things_from_absent_ones(photos, tmp_path):
+    Image.open(photos / "coffee.png").rotate(5).save(example := tmp_path / "example.png")
+    (photos / "astronaut.png").rename(stranger := tmp_path / "astronaut.png")
+    index(photos, gallery := tmp_path / "gallery")
+    assert search(gallery, "a cat").matches and search(gallery, image=example).matches
+    assert not search(gallery, image=stranger).matches
+    absent = "violin submarine giraffe pizza tractor laptop penguin piano sofa wedding"
+    assert sum(search(gallery, f"a {thing}").matches for thing in absent.split()) <= 2
+    hits = search(gallery, "a cat", k=21).hits
+    assert [hit.relevance for hit in hits] == sorted((h.relevance for h in hits), reverse=True)
+    assert hits[:1] == search(gallery, "a cat", k=1).hits and hits[-1].relevance < 0.1
+
+
+def test_names_and_queries_stay_text_on_the_contact_sheet(photos, tmp_path):
+    name, sheet = '"><img src=x onerror=alert(1)>=1+1.png', tmp_path / "out/sheet.html"
+    (photos / "chelsea.png").rename(photos / name)
+    (photos / "moon.png").rename(photos / os.fsdecode(b"\xff.png"))
+    index(photos, tmp_path / "gallery")
+    (photos / "coins.png").unlink()
+    search(tmp_path / "gallery", "</title><script>a cat", k=21, html=sheet)
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed(sheet.read_text())
+    assert tags.count("img") == 20 and "script" not in tags
+    assert {name, "</title><script>a cat", "No such file or directory"} <= set(texts)
+    search(tmp_path / "gallery", image=photos / name, k=1, html=sheet)
+    with pytest.raises(InputError, match="something else"):
+        search(tmp_path / "gallery", "a cat", html=photos / name)
 
 
 def test_a_second_folder_joins_the_first(photos, tmp_path):
@@ -113,3 +222,8 @@ def test_another_code_size_is_trained_on_the_folder(photos, tmp_path):
     assert best(tmp_path / "gallery", "a cat") == "chelsea.png"
     with pytest.raises(InputError, match="16-byte codes"):
         index(photos, tmp_path / "gallery", code_bytes=64)
+    result = index(photos, tmp_path / "gallery", code_bytes=64, migrate=True, updates=Updates(100))
+    assert (result.code_bytes, result.added) == (64, 261) and result.drift.kept
+    before = Index.open(tmp_path / "gallery").codebook.files
+    assert not index(photos, tmp_path / "gallery", retrain=True).drift.retrain
+    assert Index.open(tmp_path / "gallery").codebook.files != before

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from clipdiet.errors import UnreadablePhoto
-from clipdiet.runtime import load_pixels
+from clipdiet.runtime import load_pixels, pixels
 
 
 @pytest.fixture
@@ -78,6 +78,16 @@ def test_a_large_jpeg_decoded_at_reduced_size_looks_the_same(cat, tmp_path):
     whole = Image.open(tmp_path / "large.jpg")
     assert difference(load_pixels(tmp_path / "large.jpg", 224), load_pixels(whole, 224)) < 1
     assert whole.size == (3000, 2000)
+
+
+def test_large_frames_are_decoded_one_at_a_time(cat, tmp_path, monkeypatch):
+    cat.save(tmp_path / "cat.png")
+    monkeypatch.setattr(pixels, "_DECODERS", 4)
+    monkeypatch.setattr(pixels, "_SHARED_PIXELS", 1000)
+    held, real = [], pixels._to_rgb
+    monkeypatch.setattr(pixels, "_to_rgb", lambda x: held.append(pixels._budget.taken) or real(x))
+    assert len(list(pixels.load_many([tmp_path / "cat.png"] * 40, 8))) == 40
+    assert set(held) == {cat.width * cat.height}
 
 
 def test_each_unreadable_file_is_named_with_its_cause(cat, tmp_path):

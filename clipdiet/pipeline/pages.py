@@ -1,0 +1,37 @@
+"""What the HTML pages that clipdiet writes share."""
+
+import base64
+import io
+from pathlib import Path
+
+from PIL import Image
+
+from clipdiet.errors import InputError
+from clipdiet.storage import replacing
+
+_MARK = b'<!doctype html>\n<meta name="generator" content="clipdiet">'
+
+
+def check_page(path: Path, role: str) -> None:
+    """Raise if a file of the user's is there."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_MARK)) in (_MARK, b""):
+                return
+    if path.exists():
+        raise InputError(f"{path}: {role} goes here, and this is something else. Move it away.")
+
+
+def write_page(path: Path, page: str) -> None:
+    with replacing(path) as file:
+        file.write(_MARK + b"\n" + page.encode(errors="replace"))
+
+
+def inline_picture(picture: Image.Image) -> str:
+    """None of the photo's metadata goes with it."""
+    picture.save(file := io.BytesIO(), "JPEG", quality=80, comment=b"")
+    return inline("jpeg", file.getvalue())
+
+
+def inline(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,92 @@
+"""A search's hits as a contact sheet: one page that needs nothing else."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+
+from PIL import Image
+
+from clipdiet.errors import InputError
+from clipdiet.pipeline.pages import check_page, inline_picture, write_page
+from clipdiet.runtime.pixels import Photo, load_frame
+from clipdiet.runtime.video import Video
+
+MOST_HITS = 1000
+
+_SIDE = 320
+_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+  :root { color-scheme: light dark; }
+  body { font: 14px/1.4 system-ui, sans-serif; margin: 1.5rem; overflow-wrap: anywhere; }
+  main { display: grid; grid-template-columns: repeat(auto-fill, minmax(10rem, 1fr)); gap: 1rem; }
+  figure { margin: 0; }
+  figure img, figure p { width: 100%; aspect-ratio: 1; object-fit: contain; background: #8882; margin: 0; }
+  h1 img { height: 6rem; vertical-align: middle; }
+  small { display: block; opacity: .7; }
+</style>
+"""  # noqa: E501
+
+
+@dataclass(frozen=True)
+class Hit:
+    path: str
+    score: float
+    """The cosine, as the stored code estimates it."""
+    relevance: float
+    """From 0 to 1, on one scale for all queries."""
+    start: float | None = None
+    end: float | None = None
+    time: float | None = None
+    """In a video: the seconds that a run of like frames lasts from and to, and its best frame's."""
+
+    @property
+    def span(self) -> str:
+        times = (divmod(seconds, 60) for seconds in (self.start, self.end) if seconds is not None)
+        return " to ".join(f"{minutes:.0f}:{seconds:04.1f}" for minutes, seconds in times)
+
+
+def check_sheet(path: Path, k: int) -> None:
+    if k > MOST_HITS:
+        raise InputError(f"a contact sheet shows {MOST_HITS} hits at most, not {k}")
+    check_page(path, "the contact sheet")
+
+
+def write_sheet(
+    path: Path, text: str | None, image: Photo | None, hits: Sequence[Hit], matches: bool
+) -> None:
+    title = escape(text or "Like this photo")
+    example = "" if image is None else _thumbnail(load_frame(image, _SIDE))
+    verdict = "" if matches else "<p><b>Nothing matches well.</b> These are the nearest.</p>"
+    with ThreadPoolExecutor(2) as pool:
+        figures = "\n".join(pool.map(_figure, hits))
+    heading = f"<title>{title}</title>\n<h1>{title} {example}</h1>\n{verdict}\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_page(path, f"{_HEAD}{heading}<main>\n{figures}\n</main>\n")
+
+
+def _figure(hit: Hit) -> str:
+    link = Path(hit.path).as_uri()
+    try:
+        if hit.time is None:
+            picture = _thumbnail(load_frame(hit.path, _SIDE))
+        else:
+            with Video.open(hit.path) as video:
+                picture, link = _thumbnail(video.frame_at(hit.time)), f"{link}#t={hit.start}"
+    except InputError as error:
+        picture = f"<p>{escape(getattr(error, 'reason', str(error)))}</p>"
+    return (
+        f'<figure><a href="{escape(link)}" title="{escape(hit.path)}">{picture}</a><figcaption>'
+        f"<bdi>{escape(os.path.basename(hit.path))}</bdi> {hit.span}"
+        f"<small>relevance {hit.relevance:.0%}, cosine {hit.score:.3f}</small>"
+        "</figcaption></figure>"
+    )
+
+
+def _thumbnail(frame: Image.Image) -> str:
+    frame.thumbnail((_SIDE, _SIDE))
+    return f'<img src="{inline_picture(frame)}" alt="">'
