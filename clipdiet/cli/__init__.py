@@ -1,5 +1,8 @@
 """The `clipdiet` command. Each file here is one command: parse, call, print."""
 
+import io
+import sys
+
 import typer
 
 from clipdiet.cli import (
@@ -34,4 +37,6 @@ for module in (*_MAKING, evaluate, embed, index, search, predictor, classify, be
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="clipdiet")

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -24,6 +24,7 @@ _CAPTION_COLUMNS = (
     *("caption", "captions", "text", "sentence", "sentences", "description", "comment"),
     *("alttext", "title"),
 )
+_NAME = r"captions([_ -].*)?"
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 20
 _GLANCE = 2**16
@@ -55,18 +56,37 @@ def read_sentences(path: Path) -> Iterator[str]:
         yield from sentences
 
 
-def is_caption_table(path: Path) -> bool:
-    """By its name, or for a COCO file, which goes by many names, by the keys at its two ends."""
-    pattern = r"(captions([_ -].*)?|metadata)\.(csv|tsv|jsonl)|captions\.txt|.*captions.*\.json"
-    if re.fullmatch(pattern, path.name.lower()):
-        return True
-    if path.suffix.lower() != ".json" or not os.access(path, os.R_OK):
+def caption_tables(paths: Sequence[Path]) -> list[Path]:
+    """Those of `paths` that are named as caption tables, or else look like one, and COCO's."""
+    named, coco = list(filter(is_named_as_table, paths)), [".json"]
+    for path in () if named else paths:
+        if re.fullmatch(rf"{_NAME}\.(xlsx?|ods|numbers|parquet)", path.name.lower()):
+            raise InputError(f"{path}: this format is not read. Save it as CSV.")
+    suffixes = coco if named else [*coco, ".csv", ".tsv", ".jsonl"]
+    others = (path for path in paths if path.suffix.lower() in suffixes and path not in named)
+    return [*named, *filter(_looks_like_table, others)]
+
+
+def is_named_as_table(path: Path) -> bool:
+    pattern = rf"({_NAME}|metadata)\.(csv|tsv|jsonl)|captions\.txt|.*captions.*\.json"
+    return bool(re.fullmatch(pattern, path.name.lower()))
+
+
+def _looks_like_table(path: Path) -> bool:
+    """By its header, or for a COCO file by the keys at its two ends."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
-        ends = file.read(_GLANCE)
-        file.seek(max(len(ends), path.stat().st_size - _GLANCE))
-        ends += file.read()
-    return all(key in ends for key in (b'"file_name"', b'"image_id"', b'"caption"'))
+        start = file.read(_GLANCE)
+        file.seek(max(len(start), path.stat().st_size - _GLANCE))
+        ends = start + file.read()
+    if path.suffix.lower() == ".json":
+        return all(key in ends for key in (b'"file_name"', b'"image_id"', b'"caption"'))
+    lines = start.decode("utf-8-sig", "replace").splitlines()[:_HEADER_WITHIN]
+    # The tables of other programs have titles, comments and descriptions too.
+    return any(
+        _columns(re.split(f"[{_SEPARATORS}:]", line), _CAPTION_COLUMNS[:5]) for line in lines
+    )
 
 
 def read_table(path: Path) -> list[Row]:
@@ -80,11 +100,13 @@ def _plain(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name).lower())
 
 
-def _columns(names: Iterable[object]) -> tuple[int, list[int]] | None:
+def _columns(
+    names: Iterable[object], captions_named: Sequence[str] = _CAPTION_COLUMNS
+) -> tuple[int, list[int]] | None:
     """The position of the photo column, and those of `caption`, or `caption 1`, `caption 2`..."""
     plain = [_plain(name) for name in names]
     photo = next((plain.index(name) for name in _PHOTO_COLUMNS if name in plain), None)
-    for wanted in _CAPTION_COLUMNS:
+    for wanted in captions_named:
         captions = [i for i, name in enumerate(plain) if name.rstrip("0123456789") == wanted]
         if photo is not None and captions:
             return photo, captions
@@ -170,7 +192,7 @@ def _json(path: Path, text: str) -> Iterator[Row]:
     try:
         names = {str(image["id"]): image["file_name"].strip() for image in document["images"]}
         for note in document["annotations"]:
-            yield names[str(note["image_id"])], note["caption"].strip()
+            yield names[str(note["image_id"])], (note["caption"] or "").strip()
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path}: not COCO captions, which have images (id, file_name) and "

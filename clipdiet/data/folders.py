@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from clipdiet.data.captions import is_caption_table, read_table, read_text
+from clipdiet.data.captions import caption_tables, is_named_as_table, read_table, read_text
 from clipdiet.errors import InputError
 from clipdiet.runtime.encoder import Skipped
 from clipdiet.runtime.pixels import PHOTO_SUFFIXES
@@ -96,7 +96,7 @@ def read_folders(folders: Iterable[StrPath]) -> tuple[list[Sample], list[Skipped
         listing = list_folder(folder)
         skipped += listing.unreadable
         captions = _sidecar_captions(listing)
-        for table in (path for path in listing.others if is_caption_table(path)):
+        for table in caption_tables(listing.others):
             skipped += _add_table(table, folder, listing.photos, captions)
         for path in listing.photos:
             parts = path.relative_to(folder).parts
@@ -120,7 +120,7 @@ def _sidecar_captions(listing: Listing) -> defaultdict[Path, list[str]]:
 
 
 def _is_note(path: Path) -> bool:
-    return path.suffix.lower() == ".txt" and not is_caption_table(path)
+    return path.suffix.lower() == ".txt" and not is_named_as_table(path)
 
 
 def _key(name: object) -> str:
@@ -160,9 +160,13 @@ def _add_table(
     rows = read_table(table)
     found = {name: exact.get(name) or find(name) for name in dict(rows)}
     if rows and not any(found.values()):
+        if not is_named_as_table(table) and table.suffix.lower() != ".json":
+            return [Skipped(str(table), "looks like captions, but of none of these photos")]
         raise InputError(f"{table}: none of its photos is in {folder}, such as {rows[0][0]!r}")
+    # The same table may be there in two formats, or as a copy.
+    known = {(photo, caption) for photo in found.values() if photo for caption in captions[photo]}
     for name, caption in rows:
-        if photo_named := found[name]:
+        if (photo_named := found[name]) and (photo_named, caption) not in known:
             captions[photo_named].append(caption)
     return [
         Skipped(str(base / name), f"named in {table.name}, but there is no such photo")

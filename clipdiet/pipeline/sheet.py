@@ -82,7 +82,7 @@ def _figure(hit: Hit) -> str:
     return (
         f'<figure><a href="{escape(link)}" title="{escape(hit.path)}">{picture}</a><figcaption>'
         f"<bdi>{escape(os.path.basename(hit.path))}</bdi> {hit.span}"
-        f"<small>relevance {hit.relevance:.0%}, cosine {hit.score:.3f}</small>"
+        f"<small>relevance {hit.relevance:.0%}</small>"
         "</figcaption></figure>"
     )
 

@@ -3,7 +3,7 @@
 from PIL import Image
 
 from clipdiet.data.folders import read_folders, spread
-from clipdiet.errors import UnreadablePhoto
+from clipdiet.errors import InputError, UnreadablePhoto
 from clipdiet.export import verify as checks
 from clipdiet.runtime.manifest import Bundle
 from clipdiet.runtime.pixels import load_many
@@ -18,5 +18,7 @@ def verify(bundle: StrPath, data: StrPath | None = None) -> checks.Verification:
     size, samples = Bundle.open(bundle).manifest.image_size, read_folders([data])[0]
     loaded = load_many([s.path for s in spread(samples, _MOST_PHOTOS)], size)
     photos = [Image.fromarray(x) for x in loaded if not isinstance(x, UnreadablePhoto)]
+    if not photos:
+        raise InputError(f"{data}: none of the photos can be read")
     captions = [caption for s in samples for caption in s.captions]
     return checks.verify(bundle, photos, spread(captions, _MOST_CAPTIONS))

@@ -47,9 +47,9 @@ def train_lstm(stretches: Sequence[Stretch], coder: FrameCoder, seed: int = 0) -
             past, true = shot[:-1, 0], shot[1:, 1]
             changes = np.diff(past, axis=0, prepend=past[:1]) / coder.spreads
             left = [x - coder.pull(past[: i + 1], x)[1] for i, x in enumerate(true)]
-            for window in (slice(i, i + _WINDOW) for i in range(0, len(past), _WINDOW)):
-                inputs.append(torch.from_numpy(features(changes[window])))
-                wanted.append(torch.from_numpy(left[window] / coder.spreads))
+            for span in (slice(i, i + _WINDOW) for i in range(0, len(past), _WINDOW)):
+                inputs.append(torch.from_numpy(features(changes[span].astype(np.float32))))
+                wanted.append(torch.from_numpy(left[span] / coder.spreads))
     if (frames := sum(map(len, wanted))) < FEWEST_FRAMES:
         raise InputError(
             f"the videos have {frames} frames that follow from the one before, and training needs "

@@ -65,7 +65,7 @@ def drift_ratio(codebook: Codebook, vectors: Vectors) -> float:
     """Of geometric means, so that a few odd vectors are no drift."""
     # A blend of two codes spreads as the training vectors did, and lies off the centroids.
     codes = np.random.default_rng(0).integers(0, 256, (2, 256, codebook.code_bytes), np.uint8)
-    suited = np.add(*map(codebook.coordinates, codes)) / np.float32(2**0.5)
+    suited = (np.add(*map(codebook.coordinates, codes)) / 2**0.5).astype(np.float32)
     new, usual = (
         np.log(_errors(codebook, x) + 1e-37).mean() for x in (codebook.project(vectors), suited)
     )

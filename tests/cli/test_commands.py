@@ -131,6 +131,7 @@ def test_a_failed_check_exits_with_1(bundle):
         ("build photos -o out --device toaster", "no device"),
         ("export starter -o out --floor 2", "from 0 to 1"),
         ("bench damaged", "damaged: the bundle is damaged"),
+        ("verify starter --data unreadable", "none of the photos can be read"),
         ("drift starter unreadable", "none of the photos can be read"),
     ],
 )

@@ -39,6 +39,8 @@ TABLES = [
     ),
     ("annotations/captions_val.json", json.dumps(COCO)),
     ("coco.json", json.dumps(COCO)),
+    ("Sheet 1.csv", "My photos\n" + CLEAN),
+    ("train.jsonl", "\n".join(json.dumps({"image": n, "caption": c}) for n, c in ROWS)),
 ]
 
 
@@ -64,8 +66,14 @@ def test_a_text_file_beside_each_photo(tmp_path):
     assert captions(tmp_path, **files) == (EXPECTED, [])
 
 
+def test_a_copy_of_a_table_adds_nothing(tmp_path):
+    files = {"captions.csv": CLEAN, "captions (1).csv": CLEAN, "old.csv": "image,text\na.jpg,x"}
+    assert captions(tmp_path, **files) == (EXPECTED, [])
+
+
 def test_other_json_files_are_no_captions(tmp_path):
     files = {
+        "exif.csv": "file,title\na.jpg,DSC 1",
         "a.jpg.json": '{"title": "a.jpg"}',
         "coco.json": '{"images": [], "annotations": [{"bbox": 1}]}',
     }
@@ -81,6 +89,7 @@ def test_other_json_files_are_no_captions(tmp_path):
         ("captions.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("captions.csv", "image,caption\nz.jpg,a dog\n", "none of its photos"),
         ("captions.jsonl", '{"image": "a.jpg", "caption": "x"}\n{', "line 2: not valid JSON"),
+        ("Captions.xlsx", "PK", "Save it as CSV"),
         ("captions.json", '{"annotations": 3}', "not COCO"),
     ],
 )
