@@ -1,4 +1,7 @@
-"""The `clipdiet` command. Each file here is one command: parse, call, print."""
+"""The `clipdiet` command. Each file here is one command: parse, call, print.
+
+A command imports what is slow to load only when it runs, since every search waits for all of them.
+"""
 
 import io
 import sys

@@ -1,13 +1,15 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
 from clipdiet.cli import options, tables
 from clipdiet.cli.console import print_json, running, say
-from clipdiet.pipeline.bench import Bench, bench
 from clipdiet.runtime.backends import Accelerator
 from clipdiet.runtime.backends import Backend as BackendName
+
+if TYPE_CHECKING:
+    from clipdiet.pipeline.bench import Bench
 
 
 def command(
@@ -29,6 +31,8 @@ def command(
         raise BadParameter("--option takes KEY=VALUE, and needs --accelerator")
     settings = dict(pair.split("=", 1) for pair in option or ())
     with running(json):
+        from clipdiet.pipeline.bench import bench
+
         found = bench(
             bundles or ["starter"],
             backend=backend,
@@ -43,7 +47,7 @@ def command(
         raise Exit(1)
 
 
-def _print(found: Bench) -> None:
+def _print(found: "Bench") -> None:
     say(f"{found.machine}, search kernel {found.kernel}. Latencies are p50 / p95 in ms.")
     header = ["", "Golden", "Cold start", "Image", "Text", "Search", "Photos/s", "Peak MB"]
     rows, notes = [header], []

@@ -11,8 +11,6 @@ from dataclasses import asdict
 from typing import Any
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from clipdiet import progress
 from clipdiet.errors import CheckFailed, ClipdietError
@@ -75,6 +73,9 @@ def say(line: str = "") -> None:
 
 @contextmanager
 def _bar(description: str, total: int) -> Iterator[progress.Advance]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task(f"{description:<28}", total=total)

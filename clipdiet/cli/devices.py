@@ -4,7 +4,6 @@ from typer import Argument, Option
 
 from clipdiet.cli import options, tables
 from clipdiet.cli.console import print_json, running
-from clipdiet.pipeline.devices import devices
 
 
 def command(
@@ -14,6 +13,8 @@ def command(
 ) -> None:
     """List the device profiles, or say how a bundle fits each."""
     with running(json):
+        from clipdiet.pipeline.devices import devices
+
         found = devices(bundle, device or ())
     if json:
         return print_json(found)
