@@ -98,4 +98,4 @@ def exported(result: "Exported") -> None:
 
 def hits(found: Sequence["Hit"]) -> None:
     for hit in found:
-        say(f"{hit.score:7.3f}  {hit.path}")
+        say(f"{hit.relevance:5.0%}  {hit.score:6.3f}  {hit.path}  {hit.span}".rstrip())

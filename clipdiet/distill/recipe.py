@@ -90,7 +90,7 @@ class Recipe:
     domain_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     continual: bool = True
     """Whether a warm start is held to what it knew. Otherwise it is plainly fine-tuned."""
-    drift: Rate = 0.2
+    drift: Rate = 0.18
     """How far the scores of old photos may move, against their spread for one query."""
     vocabulary_words: Count = 40_000
     nouns: Count = 30_000

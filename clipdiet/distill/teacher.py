@@ -59,10 +59,6 @@ class Teacher(Encoder):
         except (ImportError, OSError, ValueError, RuntimeError) as error:
             raise InputError(f"teacher {self.name}: no tokenizer ({error})") from error
 
-    def unload(self) -> None:
-        """Free the weights. They load again when they are next needed."""
-        self.__dict__.pop("model", None)
-
     def token_table(self) -> Tensor:
         """The text tower's input embeddings, [vocabulary, width]."""
         text = getattr(self.model, "text", self.model)

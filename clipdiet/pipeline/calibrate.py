@@ -15,6 +15,7 @@ from clipdiet.data.captions import read_sentences
 from clipdiet.data.folders import read_folders, spread
 from clipdiet.data.split import MIN_GROUPS, Traits, layout
 from clipdiet.devices.profile import Profile, load_profile
+from clipdiet.distill import stand_ins
 from clipdiet.distill.stages import CALIBRATION_PHOTOS
 from clipdiet.distill.student import Student
 from clipdiet.errors import InputError
@@ -85,7 +86,9 @@ def calibrate(
                 f"and there are {len(sentences)}. Give more, or leave out --texts."
             )
         contents = Contents.read(model.bundle)
-        trial = _Trial(model, contents, photos, sentences, wide, profile)
+        held = "adapt" in result.validation_losses
+        mixed = _with_stand_ins(photos, model.image_size) if held else photos
+        trial = _Trial(model, contents, mixed, sentences, wide, profile)
         before, quality, candidates = trial.errors(model), probe.quality(probe.embed(model)), []
         with progress.task("Comparing ranges", len(methods)) as advance:
             for name in methods:
@@ -115,6 +118,7 @@ def calibrate(
         if not harmful and error < sum(before.values()):
             best = replace(best, adopted=True)
             note = f"The ranges were then calibrated on {best.photos} photos ({best.method})."
+            note += " Gain and forgetting were measured before that." if result.gain else ""
             contents = replace(changed, notes=(*contents.notes, note))
         tried = tuple(best if entry[2].method == best.method else entry[2] for entry in candidates)
         result = replace(result, calibrations=(*result.calibrations, *tried))
@@ -173,6 +177,15 @@ def _needy(network: Network, layers: Iterable[Layer], profile: Profile | None) -
         for layer in layers
         if layer.value >= _NEEDY * total and network.may_widen(layer.name, allowed or None)
     ]
+
+
+def _with_stand_ins(photos: tuple[Pixels, Pixels], size: int) -> tuple[Pixels, Pixels]:
+    """Ranges that fit a new domain alone would clip the photos that a warm start was held to."""
+    rng, (used, compared) = np.random.default_rng(0), photos
+    return (
+        np.stack([*used, *stand_ins.collages(len(used), size, rng)]),
+        np.stack([*compared, *stand_ins.crops(len(compared), size, rng)]),
+    )
 
 
 def _deal(photos: Pixels, probe: Probe) -> tuple[Pixels, Pixels]:

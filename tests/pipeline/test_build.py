@@ -292,6 +292,8 @@ def test_the_full_preset_is_the_teacher_by_calibration_alone(patterns, toy_teach
     model, teacher, photos = Model.load(result.bundle), Teacher(toy_teacher), [patterns / "7.png"]
     assert model.encode_images(photos) @ teacher.encode_images(photos).T > 0.99
     assert (model.encode_texts(AWKWARD) * teacher.encode_texts(AWKWARD)).sum(1).min() > 0.99
+    again = distill(patterns, tmp_path / "again", start=result.bundle, recipe=recipe)
+    assert list(again.validation_losses) == ["adapt"]
 
     config = {
         "embed_dim": 96,
