@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from clipdiet.data.folders import is_photo, is_visible
 from clipdiet.errors import InputError
-from clipdiet.runtime.pixels import PHOTO_SUFFIXES
 
 T = TypeVar("T")
 Stamp = tuple[int, int, int]
@@ -83,11 +83,10 @@ def _scan(folders: Sequence[Path]) -> Iterator[tuple[str, Stamp]]:
         folder = pending.pop()
         try:
             with os.scandir(folder) as entries:
-                for entry in (entry for entry in entries if not entry.name.startswith(".")):
-                    is_photo = os.path.splitext(entry.name)[1].lower() in PHOTO_SUFFIXES
+                for entry in (entry for entry in entries if is_visible(entry.name)):
                     if entry.is_dir(follow_symlinks=False):
                         pending.append(entry.path)
-                    elif is_photo and (found := stamp(entry)):
+                    elif is_photo(entry.name) and (found := stamp(entry)):
                         yield entry.path, found
         except OSError as error:
             # A subfolder may be cleared away. Anything else would lose frames without a word.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from clipdiet import progress
-from clipdiet.data.folders import list_folder, spread
+from clipdiet.data.folders import is_visible, list_folder, spread
 from clipdiet.data.prompts import subjects, with_article
 from clipdiet.errors import InputError, MissingExtra, UnreadablePhoto
 from clipdiet.export import onnx_file
@@ -318,7 +318,7 @@ def _list_examples(folder: Path) -> tuple[dict[Path, str], list[Skipped]]:
         )
     skipped = [Skipped(str(path), "not in a class folder") for path in loose]
     empty = {e.name for e in os.scandir(folder) if e.is_dir()} - set(labelled.values())
-    visible = sorted(name for name in empty if not name.startswith("."))
+    visible = sorted(name for name in empty if is_visible(name))
     return labelled, skipped + [Skipped(str(folder / name), "holds no photos") for name in visible]
 
 

@@ -2,6 +2,7 @@
 
 from clipdiet.runtime.backends import Accelerator
 from clipdiet.runtime.choice import load_within
+from clipdiet.runtime.classifier import Classifier
 from clipdiet.runtime.codebook import Codebook
 from clipdiet.runtime.index import Index
 from clipdiet.runtime.kernel import kernel_name
@@ -11,6 +12,7 @@ from clipdiet.runtime.updates import Updates
 
 __all__ = [
     "Accelerator",
+    "Classifier",
     "Codebook",
     "Index",
     "Model",

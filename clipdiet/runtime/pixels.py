@@ -31,6 +31,8 @@ PHOTO_SUFFIXES = frozenset(
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _DECODERS = min(8, os.cpu_count() or 1)
 _AHEAD = 64
+# Decoding at reduced size leaves the filter this many pixels a side to take off.
+_MARGIN = 56
 # Decoding takes up to 12 bytes a pixel, so the frames that are open at once share this many.
 _SHARED_PIXELS = 26_000_000
 
@@ -70,7 +72,7 @@ def load_pixels(photo: Photo, size: int) -> Pixels:
         narrow = frame.resize((size, frame.height), Image.Resampling.BICUBIC)
         return np.asarray(narrow.resize((size, size), Image.Resampling.BICUBIC))
 
-    return _read(photo, size + size // 4, resize)  # The margin leaves the filter its work.
+    return _read(photo, size + _MARGIN, resize)
 
 
 def load_frame(photo: Photo, least: int | None = None) -> Image.Image:
