@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.videos import film, pan
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -74,7 +76,11 @@ def test_index_and_search_work_straight_away(source, scripts, sample_photos, tmp
         ]:
             refused = call(scripts / "clipdiet", *command.split(), **outside)
             assert refused.returncode == 2 and f".[{extra}]" in refused.stderr
-        for command in ("devices", "bench --runs 2"):
+        shutil.copytree(sample_photos, tmp_path / "good")
+        classify = ["classify good --examples good", "classify good/moon.png --labels moon,cat"]
+        film(tmp_path / "good/a.mp4", pan(sample_photos / "moon.png", 3))
+        assert ".[video]" in succeed(scripts / "clipdiet", "index", "good", "-o", "g", **outside)
+        for command in ("devices", "bench --runs 2", "search gallery cat --html s.html", *classify):
             succeed(scripts / "clipdiet", *command.split(), **outside)
         train = "import numpy as n, clipdiet.quant as q; q.train_codebook(n.random.rand(300, 48))"
         succeed(scripts / "python", "-c", train, **outside)

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
@@ -253,19 +254,16 @@ class Graph:
                 arrays[f"{name}.{part}"] = np.ascontiguousarray(array)
         return arrays | dict(self.constants)
 
-    @classmethod
-    def from_bytes(cls, content: bytes) -> "Graph":
-        """A `.graph` file. The runtime install has no safetensors package to read it with."""
-        start, arrays = 8 + int.from_bytes(content[:8], "little"), {}
-        for name, entry in json.loads(content[8:start]).items():
-            first, last = (start + offset for offset in entry["data_offsets"])
-            dtype = f"<{entry['dtype'][0].lower()}{int(entry['dtype'][1:]) // 8}"
-            arrays[name] = np.frombuffer(content[first:last], dtype).reshape(entry["shape"])
-        return cls.from_arrays(arrays)
+    def to_bytes(self) -> bytes:
+        """A `.graph` file."""
+        return safetensors.numpy.save(self.to_arrays())
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, NDArray]) -> "Graph":
-        reader = TypeAdapter(tuple[Topology, dict[str, Affine]])
+    def from_bytes(cls, content: bytes) -> "Graph":
+        arrays, reader = (
+            safetensors.numpy.load(content),
+            TypeAdapter(tuple[Topology, dict[str, Affine]]),
+        )
         topology, affines = reader.validate_json(arrays["description"].tobytes())
         weights = {
             node.name: Weights(*(arrays[f"{node.name}.{p}"] for p in ("values", "scales", "bias")))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from clipdiet.quant.graph import Graph
@@ -43,7 +42,7 @@ class Towers:
 
     def save(self, folder: Path) -> None:
         for tower, graph in self.graphs.items():
-            (folder / f"{tower}.graph").write_bytes(safetensors.numpy.save(graph.to_arrays()))
+            (folder / f"{tower}.graph").write_bytes(graph.to_bytes())
         (folder / TOKEN_TABLE_FILE).write_bytes(self.token_table.tobytes())
         if self.token_rows is not None:
             (folder / TOKEN_ROWS_FILE).write_bytes(self.token_rows.tobytes())
@@ -51,7 +50,7 @@ class Towers:
     @classmethod
     def load(cls, folder: Path) -> "Towers":
         image, text = (
-            Graph.from_arrays(safetensors.numpy.load((folder / f"{tower}.graph").read_bytes()))
+            Graph.from_bytes((folder / f"{tower}.graph").read_bytes())
             for tower in ("image", "text")
         )
         width = text.topology.shapes["tokens"][2]

@@ -16,7 +16,7 @@ from tests.surfaces import class_folders, save, surface
 FORMULA, UNDECODABLE = "=cmd()", os.fsdecode(b"gr\xfcn\x1b[2J")
 RUNTIME_ONLY = """
 import sys
-for name in ("torch", "scipy", "onnx", "faiss", "safetensors", "ai_edge_litert", "coremltools"):
+for name in ("torch", "scipy", "onnx", "faiss", "ai_edge_litert", "coremltools"):
     sys.modules[name] = None
 from clipdiet.cli import main
 main()

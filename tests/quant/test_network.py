@@ -88,7 +88,7 @@ def test_a_backbone_lowers_and_every_format_computes_the_simulation(
         if n.activation == "relu6"
     )
     assert (
-        Network.from_graph(Graph.from_arrays(graph.to_arrays())).to_graph().affines == graph.affines
+        Network.from_graph(Graph.from_bytes(graph.to_bytes())).to_graph().affines == graph.affines
     )
     expected, found = in_every_format(graph, [{"pixels": p[None]} for p in pixels[:4]], tmp_path)
     for kind in ("onnx", "tflite"):  # Random weights blow up float16's other roundings.
@@ -165,7 +165,7 @@ def test_layers_of_16_bits_in_every_format(name, pixels, starter, tmp_path):
         apply(network, observed, "minmax", wide)
         errors.append((network(batches[0]) - exact).norm())
     assert errors[1] < errors[2] < errors[0]
-    graph = Graph.from_arrays(network.to_graph().to_arrays())
+    graph = Graph.from_bytes(network.to_graph().to_bytes())
     assert graph.wide >= set(wide) and Network.from_graph(graph).affines() == graph.affines
     expected, found = in_every_format(graph, feeds, tmp_path)
     assert min((vectors * expected).sum(1).min() for vectors in found.values()) > 0.98
