@@ -21,6 +21,10 @@ class UnreadablePhoto(InputError):
         return f"{self.path}: {self.reason}"
 
 
+class DamagedVideo(UnreadablePhoto):
+    """The fault is in the file itself, so another try would fail too."""
+
+
 class MissingExtra(InputError):
     """The work needs packages that only an optional extra installs."""
 

@@ -1,6 +1,6 @@
 """`clipdiet index`: build or refresh the gallery of a folder."""
 
-from collections import deque
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from zlib import crc32
 
 from clipdiet.data.folders import is_video, walk_media
 from clipdiet.data.prompts import generated_prompts
-from clipdiet.errors import InputError, UnreadablePhoto
+from clipdiet.errors import InputError
 from clipdiet.pipeline import migrate as migration
 from clipdiet.pipeline.gallery import Gallery
 from clipdiet.pipeline.models import ModelSource, load_model
@@ -22,14 +22,12 @@ from clipdiet.runtime.codebook import Codebook
 from clipdiet.runtime.encoder import Encoder, Skipped
 from clipdiet.runtime.kernel import kernel_name
 from clipdiet.runtime.model import Model
-from clipdiet.runtime.pixels import load_pixels
 from clipdiet.runtime.predictor import load_predictor
 from clipdiet.runtime.updates import Drift, Updates
-from clipdiet.runtime.video import Video, check_rate
+from clipdiet.runtime.video import check_rate
 from clipdiet.storage import StrPath, is_vacant, restore
 
 _TRAINING_PHOTOS = 4000
-_ENOUGH_FOR_DRIFT = 100
 
 
 @dataclass(frozen=True)
@@ -80,9 +78,9 @@ def index(
     weights = None if predictor is None else load_predictor(predictor).to_bytes()
     if not new and not (target / CATALOGUE_FILE).is_file():
         raise InputError(f"{target}: already holds something else, and will not be replaced")
+    existed = target.exists()
     given = load_model(model or "starter", backend) if model or new else None
     if given and new:
-        _check_readable(root)
         Gallery.create(target, given, _codebook(given, root, code_bytes, retrain))
 
     with Gallery.writing(target) as gallery:
@@ -106,8 +104,14 @@ def index(
         else:
             done = Refresh(gallery, encoder, prune).run(root)
     with Gallery.open(target) as gallery:
-        drift = gallery.codes.drift(done.latest if len(done.latest) >= _ENOUGH_FOR_DRIFT else None)
+        drift = gallery.codes.drift(done.latest if len(done.latest) >= MIN_VECTORS else None)
         held = len(gallery.codes), *gallery.catalogue.footage()
+    if new and not done.added:
+        shutil.rmtree(target.resolve())
+        if existed:
+            target.resolve().mkdir()
+        cause = "".join(f" ({file.path}: {file.reason})" for file in done.skipped[:1])
+        raise InputError(f"none of the photos can be read{cause}")
     changes = done.added, done.moved, done.removed
     return Indexed(str(target), *held, *changes, tuple(done.skipped), size, drift, kernel_name())
 
@@ -124,21 +128,6 @@ def _check_source(source: Path) -> None:
     if next(walk_media(source, unlisted), None) is None:
         cause = "holds no photos or videos" if source.is_dir() else "not a folder, photo or video"
         raise InputError(f"{source}: {unlisted[0].reason if unlisted else cause}")
-
-
-def _check_readable(root: Path) -> None:
-    """No gallery is made for files of which none can be read."""
-    for path in walk_media(root, []):
-        try:
-            if is_video(path):
-                with Video.open(path) as video:
-                    deque(video.sample(1e-9), 0)
-            else:
-                load_pixels(path, 8)
-            return
-        except InputError as error:
-            cause = str(error) if isinstance(error, UnreadablePhoto) else f"{path}: {error}"
-    raise InputError(f"none of the photos can be read ({cause})")
 
 
 def _codebook(encoder: Encoder, root: Path, code_bytes: int | None, retrain: bool) -> Codebook:

@@ -13,7 +13,7 @@ import numpy as np
 
 from clipdiet import progress
 from clipdiet.data.folders import is_video
-from clipdiet.errors import MissingExtra, UnreadablePhoto
+from clipdiet.errors import DamagedVideo, MissingExtra, UnreadablePhoto
 from clipdiet.pipeline.gallery import Gallery
 from clipdiet.pipeline.survey import Change, Survey
 from clipdiet.runtime import predictor
@@ -21,7 +21,7 @@ from clipdiet.runtime.catalogue import File
 from clipdiet.runtime.encoder import Encoder, Skipped, Vectors
 from clipdiet.runtime.footage import RATE, kept_frames, stretches
 from clipdiet.runtime.residuals import FrameCoder
-from clipdiet.runtime.video import Video
+from clipdiet.runtime.video import Video, check_extra
 from clipdiet.storage import digest
 
 _KEPT = "kept, since its folder is missing, empty or unreadable. --prune drops it"
@@ -75,11 +75,13 @@ class Refresh:
         known = []
         for change in batch:
             try:
+                if is_video(change.path):
+                    check_extra()
                 if not os.path.isfile(change.path):  # Reading a pipe would never end.
                     raise OSError(None, "not a file")
                 file = File(change.path, change.size, change.modified, digest(Path(change.path)))
-            except OSError as error:
-                self.skipped.append(Skipped(change.path, error.strerror or "cannot be read"))
+            except (OSError, MissingExtra) as error:
+                self.skipped.append(Skipped(change.path, str(getattr(error, "strerror", error))))
                 continue
             if change.id is None and (source := survey.claim(file.digest)):
                 if source[1]:
@@ -133,11 +135,11 @@ class Refresh:
         try:
             with Video.open(file.path) as video:
                 catalogue.spool(coded(video))
-        except MissingExtra as error:
-            self.skipped.append(Skipped(file.path, str(error)))
         except UnreadablePhoto as error:
             self.skipped.append(Skipped(file.path, error.reason))
             self.drop([replaced] if replaced else [])
+            if isinstance(error, DamagedVideo):
+                catalogue.note_damage(file, error.reason)
         else:
             (key,) = catalogue.reserve([file.path])
             catalogue.put_video(key, weights, video.seconds, frames)

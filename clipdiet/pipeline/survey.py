@@ -25,6 +25,7 @@ CREATE TEMP TABLE changed AS
 SELECT path, seen.size, seen.modified, id, iif(photos.size < 0, NULL, coalesce(digest, x''))
 FROM seen LEFT JOIN photos USING (path)
 WHERE seen.size IS NOT NULL AND (seen.size, seen.modified) IS NOT (photos.size, photos.modified)
+AND (path, seen.size, seen.modified) NOT IN (SELECT path, size, modified FROM damaged)
 """
 _UNSEEN = "FROM photos WHERE path NOT IN (SELECT path FROM seen)"
 _BELOW = "(path > :low AND path < :high)"
@@ -61,6 +62,9 @@ class Survey:
                     insert, (self._stamp(os.fsdecode(p)) for (p,) in db.execute(others, scope))
                 )
             db.execute(_CHANGED)
+            damaged = db.execute("SELECT path, reason FROM damaged NATURAL JOIN seen")
+            self.skipped += [Skipped(os.fsdecode(path), reason) for path, reason in damaged]
+            db.execute("DELETE FROM damaged WHERE NOT on_disk(path)")
             # A file of another folder matters only if it may have moved here.
             moved = "size IN (SELECT size FROM changed WHERE id IS NULL) AND NOT on_disk(path)"
             db.execute(_ABSENT + f"(:all OR {_BELOW} OR ({moved}))", scope)

@@ -37,6 +37,7 @@ _MIGRATIONS = (
         content BLOB NOT NULL
     );
     CREATE INDEX stretches_by_video ON stretches (video);
+    CREATE TABLE damaged (path BLOB PRIMARY KEY, size INTEGER, modified INTEGER, reason TEXT);
     CREATE TABLE settings (name TEXT PRIMARY KEY, value);
     """,
 )
@@ -144,6 +145,12 @@ class Catalogue:
                 (key, seconds, frames, predictor),
             )
             db.execute("INSERT INTO stretches SELECT ?, content FROM spool ORDER BY rowid", (key,))
+
+    def note_damage(self, file: File, reason: str) -> None:
+        """Finding it may take as long as indexing, so the file is left alone until it changes."""
+        row = os.fsencode(file.path), file.size, file.modified, reason
+        with self.db:
+            self.db.execute("INSERT OR REPLACE INTO damaged VALUES (?, ?, ?, ?)", row)
 
     def footage(self) -> tuple[int, int]:
         """The number of videos, and of their kept frames."""

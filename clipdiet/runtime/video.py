@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from clipdiet.errors import InputError, MissingExtra, UnreadablePhoto
+from clipdiet.errors import DamagedVideo, InputError, MissingExtra, UnreadablePhoto
 from clipdiet.runtime.pixels import MAX_PIXELS
 
 VIDEO_SUFFIXES = frozenset(
@@ -26,6 +26,11 @@ def check_rate(rate: float) -> None:
         raise InputError(f"fps must be above 0 and at most 10, not {rate}")
 
 
+def check_extra() -> None:
+    if not find_spec("av"):
+        raise MissingExtra('videos need the video extra: pip install ".[video]"')
+
+
 class Video:
     def __init__(self, container: Any) -> None:
         self.container, self.stream = container, container.streams.best("video")
@@ -40,9 +45,8 @@ class Video:
     @classmethod
     @contextmanager
     def open(cls, path: str) -> Iterator["Video"]:
-        """Damage, whenever it shows, raises `UnreadablePhoto`."""
-        if not find_spec("av"):
-            raise MissingExtra('videos need the video extra: pip install ".[video]"')
+        """Whenever it shows, damage raises `DamagedVideo`, and a failed read `UnreadablePhoto`."""
+        check_extra()
         import av
 
         try:
@@ -53,9 +57,11 @@ class Video:
                 ) as container,
             ):
                 yield cls(container)
-        except (av.FFmpegError, OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or str(error)
-            raise UnreadablePhoto(path, f"not a whole video ({cause})") from error
+        except (av.FFmpegError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise DamagedVideo(path, f"not a whole video ({cause})") from error
+        except OSError as error:
+            raise UnreadablePhoto(path, error.strerror or "cannot be read") from error
 
     def sample(self, rate: float) -> Iterator[tuple[int, Image.Image]]:
         """At most `rate` upright frames a second, each with its time in tenths of a second."""

@@ -62,7 +62,7 @@ def test_videos_live_among_photos(photos, tmp_path):
     assert (result.removed, result.videos, result.frames) == (1, 0, 0)
 
 
-def test_a_damaged_video_is_skipped_and_listed(sample_photos, clips, tmp_path):
+def test_a_damaged_video_is_skipped_and_listed(sample_photos, clips, tmp_path, monkeypatch):
     whole = film(clips / "whole.mp4", scenes(sample_photos)).read_bytes()
     for name, options in {"cut.mp4": {"movflags": "faststart"}, "cut.mkv": {}}.items():
         content = film(clips / name, scenes(sample_photos), **options).read_bytes()
@@ -78,6 +78,11 @@ def test_a_damaged_video_is_skipped_and_listed(sample_photos, clips, tmp_path):
     assert {hit.path for hit in search(tmp_path / "gallery", "a cat").hits} == {
         str(clips / "whole.mp4")
     }
+    with monkeypatch.context() as patch:
+        patch.setattr(Video, "open", None)
+        assert set(index(clips, tmp_path / "gallery").skipped) == set(result.skipped)
+    (clips / "cut.mp4").write_bytes(whole)
+    assert index(clips, tmp_path / "gallery").videos == 2
     with pytest.raises(InputError, match="not a whole video"):
         index(clips / "cut.mkv", tmp_path / "other")
     assert not (tmp_path / "other").exists()
