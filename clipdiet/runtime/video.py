@@ -1,6 +1,7 @@
 """Frames from a video file, through PyAV."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -50,6 +51,8 @@ class Video:
         import av
 
         try:
+            if not os.path.getsize(path):
+                raise ValueError("it is empty")
             with (
                 open(path, "rb") as file,
                 av.open(
@@ -87,15 +90,17 @@ class Video:
 
     def frame_at(self, seconds: float) -> Image.Image:
         """The one that shows then."""
-        self.container.seek(int((self.start + seconds) * 1e6))
-        shown = None
-        for frame in self.container.decode(self.stream):
-            if shown is not None and (frame.time or 0) - self.start > seconds + 1e-3:
-                break
-            shown = frame
-        if shown is None:
-            raise ValueError(f"it has no frame at {seconds} s")
-        return _upright(shown)
+        # A transport stream has no index, and a seek may land after the key frame that is needed.
+        for margin in (0, 2, 30):
+            self.container.seek(int((self.start + seconds - margin) * 1e6))
+            shown = None
+            for frame in self.container.decode(self.stream):
+                if (frame.time or 0) - self.start > seconds + 1e-3:
+                    break
+                shown = frame
+            if shown is not None:
+                return _upright(shown)
+        raise ValueError(f"it has no frame at {seconds} s")
 
 
 def _upright(frame: Any) -> Image.Image:

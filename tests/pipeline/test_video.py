@@ -40,6 +40,9 @@ def test_each_scene_is_one_hit_with_its_time(
         hits = search(gallery, query).hits
         assert len(hits) == 3 and hits[0].path == str(path)
         assert (hits[0].start, hits[0].end) == (3 * number, 3 * number + 3)
+        with Video.open(str(path)) as video:
+            shown = video.frame_at(3 * number + 2.5)
+        assert search(gallery, image=shown).hits[0].start == 3 * number
 
 
 def test_videos_live_among_photos(photos, tmp_path):
