@@ -2,9 +2,9 @@
 
 What a change of the head does to old photos is a quadratic form in that change, given by the second
 moment of their features. It is added to the loss, so the head moves along the directions in which
-new photos differ from old ones. The hold is loosened round by round, until validation stops gaining
-or the old photos have drifted as far as they may. Each round is solved by L-BFGS, since Adam's
-steps are as large in the directions that matter to old photos alone as in the others.
+new photos differ from old ones. The hold is loosened round by round, until validation gains too
+little for the old photos' drift, or they have drifted as far as they may. Each round is solved by
+L-BFGS, since Adam steps as far in the directions that matter to old photos alone as in the others.
 """
 
 import math
@@ -23,7 +23,7 @@ from clipdiet.distill.balance import head_of
 from clipdiet.distill.batches import Batch, Batches
 from clipdiet.distill.corpus import Corpus
 from clipdiet.distill.losses import Seen, Vectors
-from clipdiet.distill.memory import largest_step
+from clipdiet.distill.memory import largest_step, price
 from clipdiet.distill.recipe import Losses, Recipe
 from clipdiet.distill.rows import Rows
 from clipdiet.distill.trainer import Curve
@@ -54,12 +54,13 @@ def adapt_head(
     features: Rows,
     texts: Rows,
     old: Tensor,
-    allowed: Callable[[Tensor], bool],
+    spent: Callable[[Tensor], float],
     recipe: Recipe,
 ) -> Curve:
     """`features` and `texts` are the student's for the corpus, and `old` [n, width] for old photos.
 
-    `allowed` is given a head, as its weights over its bias, [width + 1, dim].
+    `spent` is the share of the allowed drift that a head takes, given as its weights over its bias,
+    [width + 1, dim].
     """
     name = head_of(network.topology).name
     layer = network.conv(name)
@@ -117,10 +118,12 @@ def adapt_head(
         for hold in _HOLDS:
             change = solve(hold, change)
             step = start + axes @ change - best
-            share = largest_step(lambda x, best=best, step=step: allowed(best + x * step))  # type: ignore[misc]
-            if not (reached := float(loss(best + share * step, validation))) < curve.validation[-1]:
+            share = largest_step(lambda x, best=best, step=step: spent(best + x * step) <= 1)  # type: ignore[misc]
+            tried = best + share * step
+            reached, cost = float(loss(tried, validation)), price(spent(tried)) - price(spent(best))
+            if not reached + max(cost, 0) < curve.validation[-1]:
                 break
-            best = best + share * step
+            best = tried
             curve.training.append(float(loss(best, training)))
             curve.validation.append(reached)
             advance(1)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from clipdiet.calibration.ranges import widen
 from clipdiet.calibration.weights import round_weights
 from clipdiet.distill.adapt import adapt_head, with_one
-from clipdiet.distill.memory import Memory, largest_step
+from clipdiet.distill.memory import Memory, largest_step, price
 from clipdiet.distill.recipe import Stage
 from clipdiet.distill.rows import Positions, chunks, some
 from clipdiet.distill.sides import Fixed, Photos, Side, Texts
@@ -64,15 +64,15 @@ class Continual(Stages):
         rows = self._frozen.features(student.image), self._frozen.texts(student.text)
         features, answers = memory.frozen.features(memory.start.image), memory.answers()
 
-        def allowed(head: Tensor) -> bool:
+        def spent(head: Tensor) -> float:
             def photos(at: Positions) -> Tensor:
                 return F.normalize(with_one(torch.from_numpy(features[at])) @ head)
 
-            return memory.drift({**answers, "photos": photos}, answers) <= self._limit("adapt")
+            return memory.drift({**answers, "photos": photos}, answers) / self._limit("adapt")
 
         def work() -> tuple[Curve, dict[str, Tensor]]:
             old = torch.from_numpy(features[memory.held])
-            curve = adapt_head(student.image, self.corpus, *rows, old, allowed, self.recipe)
+            curve = adapt_head(student.image, self.corpus, *rows, old, spent, self.recipe)
             return curve, student.state_dict()
 
         curve, state = self.cluster.first(work)
@@ -87,7 +87,11 @@ class Continual(Stages):
         """The head gains most for its drift, so the later stages get only what it has left."""
         memory, answers = self.memory, self.memory.answers()
         sides = {role: self._on_memory(role, distiller.sides[role]) for role in answers}
-        if self.cluster.first(lambda: memory.drift(sides, answers)) > _SPENT * self._limit(name):
+
+        def spent() -> float:
+            return memory.drift(sides, answers) / self._limit(name)
+
+        if (at_first := self.cluster.first(spent)) > _SPENT:
             return None
         for role, side in sides.items():
             if not isinstance(side, Fixed):
@@ -95,6 +99,7 @@ class Continual(Stages):
         distiller.recall = memory.draw
         before = {p: p.detach().clone() for p in distiller.parameters() if p.requires_grad}
         curve = super()._run(name, distiller, title)
+        gain = curve.validation[0] - min(curve.validation) if curve else 0
         after = {p: p.detach().clone() for p in before}
 
         @torch.no_grad()
@@ -104,7 +109,7 @@ class Continual(Stages):
 
         def allowed(share: float) -> bool:
             move(share)
-            return memory.drift(sides, answers) <= self._limit(name)
+            return (now := spent()) <= 1 and price(now) - price(at_first) <= share * gain
 
         move(self.cluster.first(lambda: largest_step(allowed)))
         return curve

@@ -27,6 +27,8 @@ _CHECKED_CROPS, _CHECKED_SENTENCES = 128, 512
 _COLLAGES_A_PHOTO, _FEWEST_COLLAGES, _MOST_COLLAGES = 3, 128, 2048
 _MOST_REPLAYED, _HELD_SENTENCES = 2048, 20_000
 _HALVINGS = 5
+# Near the old domain there is little to gain, and real old photos move more than stand-ins do.
+_PRICE = 0.06
 
 Sides = Mapping[str, Callable[[Positions], Tensor]]
 """A model's `photos` and `texts`, over the old corpus."""
@@ -120,6 +122,11 @@ class Memory:
         )
         spread = old.scores.var(1).mean().sqrt().clamp(min=1e-9)
         return float((new.scores - old.scores).std() / spread)
+
+
+def price(spent: float) -> float:
+    """The validation loss that a change has to save, for the share `spent` of the allowed drift."""
+    return _PRICE * spent**2
 
 
 def largest_step(allowed: Callable[[float], bool]) -> float:

@@ -196,6 +196,7 @@ def test_enough_photos_train_both_towers_within_the_drift(
     monkeypatch.setattr(Probe, "prefers", lambda *arguments: True)
     monkeypatch.setattr(distilling, "ENOUGH_PHOTOS", 100)
     monkeypatch.setattr(memory, "_HELD_SENTENCES", 500)
+    monkeypatch.setattr(memory, "_PRICE", 0)
     monkeypatch.setattr(Distiller, "on_train_end", lambda self: self.best.clear())  # No undoing.
     wild = {name: replace(getattr(quick, name), learning_rate=0.03) for name in ("image", "text")}
     recipe = replace(quick, head=replace(quick.head, epochs=0), **wild)
