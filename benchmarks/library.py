@@ -83,7 +83,7 @@ def main() -> None:
     print(machine(), "\n")
     with tempfile.TemporaryDirectory() as name:
         scratch, rows = Path(name), []
-        for grain in (0, 3):
+        for grain in (0, 3, 5):
             files = shoot(sources, scratch / f"shots-{grain}", grain)
             folder = library(files, scratch / f"library-{grain}", PHOTOS)
             peers = [peer_rate(list_folder(folder).photos, workers) for workers in (0, CORES)]

@@ -3,6 +3,7 @@
 A command imports what is slow to load only when it runs, since every search waits for all of them.
 """
 
+import gc
 import io
 import sys
 
@@ -40,6 +41,7 @@ for module in (*_MAKING, evaluate, embed, index, search, predictor, classify, be
 
 
 def main() -> None:
+    gc.freeze()  # Sweeping the imported modules takes a tenth of a search.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="clipdiet")

@@ -5,7 +5,6 @@ from typer import Argument, BadParameter, Option
 
 from clipdiet.cli import options, tables
 from clipdiet.cli.console import print_json, running, say
-from clipdiet.pipeline.index import index
 from clipdiet.runtime.updates import Updates
 
 
@@ -44,6 +43,8 @@ def command(
     if settings and updates is False:
         raise BadParameter("--no-updates takes no --update-every or --update-weight")
     with running(json):
+        from clipdiet.pipeline.index import index
+
         result = index(
             folder,
             output,

@@ -1,7 +1,5 @@
 """The report of an export: one page that needs nothing else, written beside the bundle."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,28 +14,25 @@ from clipdiet.data.folders import spread
 from clipdiet.data.metrics import top_k
 from clipdiet.devices.check import check
 from clipdiet.devices.profile import Profile, load_profile
-from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents
 from clipdiet.export.verify import Verification
 from clipdiet.pipeline.changes import caveat
 from clipdiet.pipeline.charts import Panel, bytes_panel, chart, diagnostics_panels
+from clipdiet.pipeline.pages import check_page, inline, inline_picture, write_page
 from clipdiet.pipeline.probe import Embedded, Probe
 from clipdiet.pipeline.run import Result
 from clipdiet.quant.towers import Towers
 from clipdiet.runtime.codebook import Codebook, unpack_nibbles
 from clipdiet.runtime.manifest import Bundle, Figures, Finding
 from clipdiet.runtime.pixels import Pixels
-from clipdiet.storage import replacing
 
-_MARK = b'<!doctype html>\n<meta name="generator" content="clipdiet">'
 _SEARCHES, _HITS = 6, 5
 
 
 def report_path(bundle: Path) -> Path:
     """Raises if a file of the user's is there."""
     path = bundle.resolve().with_name(f"{bundle.resolve().name}.html")
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(_MARK)):
-        raise InputError(f"{path}: the report goes here, and this is something else. Move it away.")
+    check_page(path, "the report")
     return path
 
 
@@ -66,8 +61,7 @@ def write_report(
             facts["charts"] = {title: _picture(panel) for title, panel in panels.items()}
     template = files(__package__).joinpath("report.html").read_text("utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(facts)
-    with replacing(path) as file:
-        file.write(_MARK + b"\n" + page.encode(errors="replace"))
+    write_page(path, page)
 
 
 def recall_by_bytes(codebook: Codebook, probe: Probe, embedded: Embedded) -> dict[int, Figures]:
@@ -106,13 +100,8 @@ def _searches(probe: Probe, embedded: Embedded) -> Iterator[tuple[str, list[tupl
 
 
 def _thumbnail(pixels: Pixels) -> str:
-    Image.fromarray(pixels).resize((160, 160)).save(file := io.BytesIO(), "JPEG", quality=80)
-    return _inline("jpeg", file.getvalue())
+    return inline_picture(Image.fromarray(pixels).resize((160, 160)))
 
 
 def _picture(panel: Panel) -> str:
-    return _inline("svg+xml", chart([panel]).encode())
-
-
-def _inline(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return inline("svg+xml", chart([panel]).encode())

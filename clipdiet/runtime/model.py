@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -51,7 +52,10 @@ class Model(Encoder):
         self.bundle, self.manifest, self.backend = bundle, manifest, backend
         self.dim, self.image_size = manifest.dim, manifest.image_size
         self.space, self.image_tower = manifest.origin.space, manifest.image.fingerprint
-        runners = {tower: self._open(tower, threads, accelerator) for tower in ("image", "text")}
+        with ThreadPoolExecutor(1) as aside:  # The tokenizer takes longer to load than the towers.
+            tokenizer = aside.submit(Tokenizer, bundle.read(TOKENIZER_FILE).decode())
+            runners = {name: self._open(name, threads, accelerator) for name in ("image", "text")}
+        self.tokenizer = tokenizer.result()
         self._image, self._text = runners.values()
         self.exact = all(run.exact for run in runners.values())
         left = [f"{name} tower: {run.fallback}" for name, run in runners.items() if run.fallback]
@@ -59,7 +63,6 @@ class Model(Encoder):
         """None unless an accelerator was asked for, and does not do all the work."""
         if self.fallback:
             warnings.warn(self.fallback, CpuFallback, stacklevel=3)
-        self._definition = bundle.read(TOKENIZER_FILE)
         table = np.frombuffer(bundle.read(TOKEN_TABLE_FILE), np.int8)
         self._table = table.reshape(-1, manifest.text.inputs[0].shape[-1])
         if TOKEN_ROWS_FILE in manifest.files:
@@ -91,10 +94,6 @@ class Model(Encoder):
     @cached_property
     def codebook(self) -> Codebook:
         return Codebook.from_files(*self._codebook_files)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._definition.decode())
 
     def encode_pixels(self, pixels: Pixels) -> Vectors:
         expected = (self.image_size, self.image_size, 3)

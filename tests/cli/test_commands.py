@@ -24,7 +24,7 @@ def test_the_demo_runs_the_whole_job(tmp_path):
     )
     assert Path(tour["searches"]["a cat"][0]["path"]).name == "chelsea.png"
     assert (
-        "int8"
+        "adapt"
         in run("distill", tmp_path / "tour/photos", "-o", tour["built"]["run"], "--json")[
             "validation_losses"
         ]
