@@ -33,7 +33,7 @@ _DECODERS = min(8, os.cpu_count() or 1)
 _AHEAD = 64
 # Decoding at reduced size leaves the filter this many pixels a side to take off.
 _MARGIN = 56
-# Decoding takes up to 12 bytes a pixel, so the frames that are open at once share this many.
+# The frames that are open at once share this many pixels: two plain ones of 12 megapixels.
 _SHARED_PIXELS = 26_000_000
 
 pi_heif.register_heif_opener()
@@ -114,8 +114,11 @@ def _read(photo: Photo, least: int | None, use: Callable[[Image.Image], T]) -> T
                 raise Image.DecompressionBombError
             if least:  # JPEG decodes at 1/2, 1/4 or 1/8 scale.
                 image.draft(None, (least, least))
-            # A progressive JPEG holds all its coefficients, whatever the scale.
-            with _budget.take(whole if "progressive" in image.info else image.width * image.height):
+            # A progressive JPEG holds all its coefficients, whatever the scale. WebP's decoder and
+            # the change to RGB each keep copies.
+            held = whole if "progressive" in image.info else image.width * image.height
+            plain = image.mode in ("RGB", "L") and image.format != "WEBP"
+            with _budget.take(held if plain else 2 * held):
                 ImageOps.exif_transpose(image, in_place=True)
                 return use(_to_rgb(image))
     except Exception as error:  # Decoders raise a dozen unrelated types on damaged files.
@@ -135,13 +138,14 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        over = image if image.mode == "RGBA" else image.convert("RGBA")
+        (image := Image.new("RGB", over.size, "white")).paste(over, mask=over)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scale deep grey to 8 bits. Pillow's own conversion clips it, to a white picture."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    values = np.nan_to_num(np.array(image, np.float32), copy=False)
     white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
-    return Image.fromarray(np.rint(np.clip(values * (255 / white), 0, 255)).astype(np.uint8))
+    values *= 255 / white
+    return Image.fromarray(values.clip(0, 255, values).round(out=values).astype(np.uint8))
