@@ -83,13 +83,12 @@ class Refresh:
             except (OSError, MissingExtra) as error:
                 self.skipped.append(Skipped(change.path, str(getattr(error, "strerror", error))))
                 continue
-            if change.id is None and (source := survey.claim(file.digest)):
+            if change.id is None and (source := survey.claim(file)):
                 if source[1]:
                     known.append((source[0], file))
                     self.moved += 1
                     continue
-                self.gallery.catalogue.remove(source[:1])
-                self.gallery.codes.remove(source[:1])
+                self.drop([source[0]])
             if change.id is not None and file.digest == change.digest:
                 known.append((change.id, file))
             else:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from clipdiet.data.folders import is_media, is_visible, walk_media
-from clipdiet.runtime.catalogue import Catalogue
+from clipdiet.runtime.catalogue import Catalogue, File
 from clipdiet.runtime.encoder import Skipped
 
 _PAGE = 1024
@@ -29,7 +29,12 @@ AND (path, seen.size, seen.modified) NOT IN (SELECT path, size, modified FROM da
 """
 _UNSEEN = "FROM photos WHERE path NOT IN (SELECT path FROM seen)"
 _BELOW = "(path > :low AND path < :high)"
-_ABSENT = f"INSERT INTO absent SELECT id, path, digest, size >= 0, :all OR {_BELOW} {_UNSEEN} AND "
+# A row of format 1 has no digest. Its size and time tell where it went, but vouch for no vector.
+_ABSENT = f"""
+INSERT INTO absent
+SELECT id, path, coalesce(digest, size || ' ' || modified), size >= 0 AND digest IS NOT NULL,
+:all OR {_BELOW} {_UNSEEN} AND
+"""
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,10 @@ class Survey:
             for path, *rest in self.db.execute(page, (start, _PAGE)).fetchall():
                 yield Change(os.fsdecode(path), *rest)
 
-    def claim(self, digest: bytes) -> tuple[int, bool] | None:
-        """The id of an absent file with these contents, and whether it has its vectors."""
-        found = "SELECT id, whole FROM absent WHERE digest = ? LIMIT 1"
-        if row := self.db.execute(found, (digest,)).fetchone():
+    def claim(self, file: File) -> tuple[int, bool] | None:
+        """The id of an absent file that has become `file`, and whether its vectors will do."""
+        found = "SELECT id, whole FROM absent WHERE digest IN (?, ?) LIMIT 1"
+        if row := self.db.execute(found, (file.digest, f"{file.size} {file.modified}")).fetchone():
             self.db.execute("DELETE FROM absent WHERE id = ?", row[:1])
         return row
 

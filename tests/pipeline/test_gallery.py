@@ -138,6 +138,8 @@ def test_a_gallery_of_format_1_opens_and_is_upgraded(photos, starter, tmp_path):
     assert index(photos, gallery).added == 0 and search(gallery, "a cat", k=21) == before
     (photos / "chelsea.png").rename(photos / "cat.png")
     assert index(photos, gallery).photos == 21 and best(gallery, "a cat") == "cat.png"
+    result = index(photos.rename(tmp_path / "elsewhere"), gallery)
+    assert (result.photos, result.moved, result.added) == (21, 1, 20)
 
 
 def test_relevance_tells_present_things_from_absent_ones(photos, tmp_path):
