@@ -75,16 +75,20 @@ def read_record(path: Path, record_type: type[T], kind: str, version: int) -> T:
         header = json.loads(text)
         if not isinstance(header, dict) or header.get("format") != f"clipdiet-{kind}":
             raise InputError(f"{folder}: not a clipdiet {kind} ({path.name} is something else)")
-        if header.get("format_version") not in range(1, version + 1):
-            raise InputError(
-                f"{folder}: this {kind} has format version {header.get('format_version')}, and "
-                f"this clipdiet reads up to version {version}. Upgrade clipdiet."
-            )
+        check_version(header, folder, kind, version)
         return TypeAdapter(record_type).validate_json(text)
     except ValidationError as error:
         raise InputError(f"{path}: damaged ({describe(error)})") from error
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path}: damaged (not JSON)") from error
+
+
+def check_version(header: dict[str, Any], where: Path, kind: str, newest: int) -> None:
+    if header.get("format_version") not in range(1, newest + 1):
+        raise InputError(
+            f"{where}: this {kind} has format version {header.get('format_version')}, and "
+            f"this clipdiet reads up to version {newest}. Upgrade clipdiet."
+        )
 
 
 def describe(error: ValidationError) -> str:

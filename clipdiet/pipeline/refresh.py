@@ -101,8 +101,10 @@ class Refresh:
 
         def paths() -> Iterator[str]:
             for entry in files:
-                (videos if is_video(entry[0].path) else photos).append(entry)
-                if not is_video(entry[0].path):
+                if is_video(entry[0].path):
+                    videos.append(entry)
+                else:
+                    photos.append(entry)
                     yield entry[0].path
 
         encoded, catalogue = self.encoder.encode_readable(paths()), self.gallery.catalogue

@@ -15,7 +15,6 @@ from clipdiet.runtime.encoder import Skipped
 
 _PAGE = 1024
 _TABLES = """
-DROP TABLE IF EXISTS seen; DROP TABLE IF EXISTS changed; DROP TABLE IF EXISTS absent;
 CREATE TEMP TABLE seen (path BLOB PRIMARY KEY, size INTEGER, modified INTEGER) WITHOUT ROWID;
 CREATE TEMP TABLE absent (id INTEGER PRIMARY KEY, path BLOB, digest BLOB, whole, ours);
 CREATE INDEX temp.absent_by_digest ON absent (digest);

@@ -166,6 +166,5 @@ class Catalogue:
         )
 
     def seconds(self, key: int) -> float:
-        return self.db.execute("SELECT total(seconds) FROM videos WHERE id = ?", (key,)).fetchone()[
-            0
-        ]
+        query = "SELECT total(seconds) FROM videos WHERE id = ?"
+        return self.db.execute(query, (key,)).fetchone()[0]

@@ -18,7 +18,7 @@ from clipdiet.runtime.backends import Feed, open_coreml, open_onnx, open_tflite
 from clipdiet.runtime.manifest import SUFFIXES, Format, Port
 from clipdiet.runtime.pixels import Photo, load_frame
 from clipdiet.runtime.tiles import Box, Layout, cut
-from clipdiet.storage import StrPath, describe
+from clipdiet.storage import StrPath, check_version, describe
 
 Frame = Photo | NDArray[np.uint8] | NDArray[np.uint16]
 """An array is grey [height, width], or RGB [height, width, 3]."""
@@ -222,11 +222,7 @@ def read_card(path: Path) -> Card:
         raise InputError(f"{path}: not a classifier that `clipdiet classify --export` wrote")
     try:
         fields = json.JSONDecoder().raw_decode(content[start:].decode("latin-1"))[0]
-        if fields.get("format_version") not in range(1, FORMAT_VERSION + 1):
-            raise InputError(
-                f"{path}: this classifier has format version {fields.get('format_version')}, and "
-                f"this clipdiet reads up to version {FORMAT_VERSION}. Upgrade clipdiet."
-            )
+        check_version(fields, path, "classifier", FORMAT_VERSION)
         return TypeAdapter(Card).validate_python(fields)
     except ValidationError as error:
         raise InputError(f"{path}: damaged ({describe(error)})") from error
