@@ -1,5 +1,7 @@
 """The processes that share a run: those that `torchrun` started, or this one alone."""
 
+import atexit
+import gc
 import logging
 import os
 import warnings
@@ -45,6 +47,7 @@ class Cluster:
             self.fabric = L.Fabric(**self.settings, strategy=strategy, plugins=[self.environment])
             if self.size > 1:
                 self.fabric.launch()
+                atexit.register(_leave)
         self.device, self.rank = self.fabric.device, self.fabric.global_rank
 
     def first(self, work: Callable[[], T]) -> T:
@@ -71,6 +74,16 @@ class Cluster:
             parts, work(items[start:stop]) if stop > start else None
         )
         return np.concatenate([part for part in parts if part is not None])
+
+
+def _leave() -> None:
+    """A gloo thread that frees its last tensor while Python shuts down aborts the process.
+
+    The threads end with the last reference to the group, and Lightning ends only NCCL's.
+    """
+    if torch.distributed.is_initialized():
+        gc.collect()  # A finished stage's DDP wrapper holds one.
+        torch.distributed.destroy_process_group()
 
 
 @contextmanager
