@@ -1,6 +1,7 @@
 """Run one tower's file: 8-bit inputs in, the embedding out."""
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -23,6 +24,9 @@ Feed = Mapping[str, NDArray[np.integer]]
 QNN = "QNNExecutionProvider"
 NO_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
 _CPU = "CPUExecutionProvider"
+
+# Or onnxruntime stores a device id and uploads its use. It reads this once, as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @dataclass(frozen=True)
