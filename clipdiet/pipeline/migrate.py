@@ -47,7 +47,7 @@ def migrate(
         with new.catalogue.db as db:
             db.executemany(
                 "INSERT OR IGNORE INTO photos (path, size, modified, digest) VALUES (?, -1, -1, ?)",
-                old.catalogue.db.execute("SELECT path, digest FROM photos WHERE size >= 0"),
+                old.catalogue.db.execute("SELECT path, digest FROM photos"),
             )
         refresh = Refresh(new, encoder, prune).run(root, everything=True)
         left = db.execute("SELECT id, path FROM photos WHERE size < 0").fetchall()

@@ -12,6 +12,7 @@ from clipdiet.pipeline import refresh
 from clipdiet.pipeline.index import index
 from clipdiet.pipeline.search import search
 from clipdiet.runtime import Index, Model
+from clipdiet.runtime.catalogue import Catalogue
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,21 @@ def test_nothing_is_left_behind_unasked(gallery, photos, newer, starter):
     (photos / "moon.png").unlink()
     (photos / "coins.png").rename(photos / "money.png")
     assert index(photos, gallery, newer, migrate=True, prune=True).photos == 19
+
+
+def test_a_photo_whose_indexing_was_killed_moves_too(gallery, photos, newer, monkeypatch):
+    def stamp(self, files):
+        if list(files):
+            raise KeyboardInterrupt
+
+    (photos / "moon.png").rename(moon := gallery.parent / "more/moon.png")
+    moon.write_bytes(moon.read_bytes() + b"edited")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Catalogue, "stamp", stamp)
+        index(moon.parent, gallery)
+    assert str(moon) in {hit.path for hit in answers(gallery)}
+    index(photos, gallery, newer, migrate=True)
+    assert str(moon) in {hit.path for hit in answers(gallery)}
 
 
 def test_a_kill_halfway_through_the_switch_loses_nothing(gallery, photos, newer):
