@@ -1,12 +1,15 @@
 /* Fuzzes every loader: fuzz SEED_FOLDER WORK_FOLDER ROUNDS [SEED].
  *
- * A round damages one file of the seed folder, which holds an index and a tokenizer, and then uses
- * all of them. Checksums are made right again, so that the damage reaches the code behind them.
- * It prints how many rounds opened everything, and how many were refused. */
+ * A round damages one file of the seed folder, which holds a tokenizer and an index of several
+ * generations, and then uses all of them. Checksums are made right again, so that the damage
+ * reaches the code behind them. It prints how many rounds opened everything, and how many were
+ * refused. Both folders are absolute paths. */
 #include "index.h"
 
-#include <dirent.h>
+#include <glob.h>
+#include <libgen.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MOST_FILES 32
@@ -70,6 +73,14 @@ static void reseal(cd_bytes *files, size_t damaged) {
     }
 }
 
+static cd_status put(const char *folder, const char *name, cd_bytes bytes) {
+    char path[CD_PATH];
+    CD_TRY(cd_path(path, folder, name));
+    const char *last = strrchr(path, '/') + 1, *parent = dirname(path);
+    mkdir(parent, 0700);
+    return cd_replace_file(parent, last, bytes);
+}
+
 static bool use(const char *folder) {
     static float vectors[40 * CD_MOST_DIMS], scores[40];
     static int8_t tokens[CD_CONTEXT * 64];
@@ -100,14 +111,15 @@ static bool use(const char *folder) {
 int main(int count, char **arguments) {
     if (count < 4) return 2;
     if (count > 4) state = strtoull(arguments[4], NULL, 10);
-    DIR *folder = opendir(arguments[1]);
-    for (struct dirent *entry; seed_count < MOST_FILES && (entry = readdir(folder));) {
-        if (entry->d_name[0] == '.' || strstr(entry->d_name, ".lock")) continue;
-        strcpy(seeds[seed_count].name, entry->d_name);
-        if (cd_read_file(arguments[1], entry->d_name, &seeds[seed_count++].bytes)) return 2;
+    glob_t found;
+    if (chdir(arguments[1]) || glob("*", GLOB_MARK, NULL, &found)) return 2;
+    if (glob("*/*", GLOB_APPEND, NULL, &found) || found.gl_pathc > MOST_FILES) return 2;
+    for (char **name = found.gl_pathv; *name; name++) {
+        if ((*name)[strlen(*name) - 1] == '/' || strstr(*name, ".lock")) continue;
+        strcpy(seeds[seed_count].name, *name);
+        if (cd_read_file(".", *name, &seeds[seed_count++].bytes)) return 2;
     }
-    closedir(folder);
-    qsort(seeds, seed_count, sizeof *seeds, (int (*)(const void *, const void *))strcmp);
+    globfree(&found);
     long rounds = atol(arguments[3]), opened = 0;
     for (long round = 0; round < rounds; round++) {
         cd_bytes files[MOST_FILES];
@@ -119,7 +131,7 @@ int main(int count, char **arguments) {
         damage(&files[damaged]);
         reseal(files, damaged);
         for (size_t i = 0; i < seed_count; i++) {
-            if (cd_replace_file(arguments[2], seeds[i].name, files[i])) return 2;
+            if (put(arguments[2], seeds[i].name, files[i])) return 2;
             free(files[i].data);
         }
         opened += use(arguments[2]);

@@ -16,7 +16,7 @@ from PIL import Image
 
 from clipdiet.errors import InputError
 from clipdiet.quant.towers import Towers
-from clipdiet.runtime import Index, load_pixels
+from clipdiet.runtime import Index, Updates, load_pixels
 from clipdiet.runtime.codebook import aligned
 from clipdiet.runtime.manifest import STARTER
 from clipdiet.runtime.model import text_feeds
@@ -148,9 +148,13 @@ def test_fuzzed_files_break_no_loader(codebook, tmp_path, small_limits, pytestco
     seed, work = tmp_path / "seed", tmp_path / "work"
     with Index.create(seed, codebook) as index:
         index.add(np.arange(600), draw(600))
-        index.add(np.arange(580, 640), draw(60, seed=1))
+        index.updates = Updates(100, 0.3)
+        index.add(np.arange(580, 680), draw(100, seed=1)[:, ::-1])
+        index.add(np.arange(670, 730), draw(60, seed=3)[:, ::-1])
         index.add([3, 700, 701], draw(3, seed=2))
         index.remove([5, 700])
+        assert index.drift().generations == 2
+    (seed / "updates.sqlite").unlink()  # The C library does not read it.
     # A tokenizer small enough that damage often falls on what a sentence uses.
     pairs = np.array([68 << 16 | 69, 72 << 16 | 339, 85 << 16 | 340], "<u4")
     runs = np.array([0, 32 << 2 | 3, 33 << 2, 48 << 2 | 2, 58 << 2 | 1], "<u4")
