@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-TORCHRUN += ["--local-addr", "127.0.0.1"]
+from tests.processes import TORCHRUN
 
 # Exit handlers run last to first, so this one sees what Python's shutdown will.
 PROGRAM = """

@@ -28,6 +28,7 @@ from clipdiet.pipeline.distill import begin
 from clipdiet.pipeline.job import prepare
 from clipdiet.pipeline.run import Run
 from clipdiet.runtime import Model
+from tests.processes import TORCHRUN
 from tests.teachers import untrained_teacher
 
 
@@ -166,17 +167,38 @@ def command(patterns, toy_teacher, tmp_path_factory):
         "int8 = { epochs = 0.25, batch_size = 31, depth = 0.1 }\n"
         + "".join(f"{stage}.epochs = 0\n" for stage in ("image", "retext"))
     )
-    options = ["--from", "none", "--teacher", toy_teacher, "--recipe", recipe, "--json"]
-    return [patterns, *options]
+    return [patterns, "--teacher", toy_teacher, "--recipe", recipe, "--json"]
 
 
-def test_two_processes_that_are_killed_midway_train_as_one_does(command, tmp_path):
-    two = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    two += ["--local-addr", "127.0.0.1", "-m", "clipdiet", "build", *command]
+def environment(folder):
+    return os.environ | {"CLIPDIET_CACHE": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
+
+
+def printed(call, folder):
+    done = subprocess.run(call, env=environment(folder), check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
+def assert_trained_alike(run, other, stages):
+    ours, theirs = (Run.open(folder).result().validation_losses for folder in (run, other))
+    for stage in stages:
+        assert ours[stage] == pytest.approx(theirs[stage], rel=1e-4)
+        assert theirs[stage][-1] != theirs[stage][0]
+
+
+@pytest.fixture(scope="module")
+def alone(command, tmp_path_factory):
+    """The run of one process."""
+    folder = tmp_path_factory.mktemp("alone")
+    call = [sys.executable, "-m", "clipdiet", "distill", *command, "--from", "none"]
+    printed([*call, "-o", folder / "run"], folder)
+    return folder / "run"
+
+
+def test_two_processes_that_are_killed_midway_train_as_one_does(command, alone, tmp_path):
+    two = [*TORCHRUN, "-m", "clipdiet", "build", *command, "--from", "none"]
     two += ["-o", tmp_path / "two", "--format", "onnx"]
-    one = [sys.executable, "-m", "clipdiet", "distill", *command, "-o", tmp_path / "one"]
-    environment = os.environ | {"CLIPDIET_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(two, env=environment) as first:
+    with subprocess.Popen(two, env=environment(tmp_path)) as first:
         while first.poll() is None and not (tmp_path / "two.run/work/tune.ckpt").exists():
             time.sleep(0.02)
         family = Path(f"/proc/{first.pid}/task/{first.pid}/children").read_text().split()
@@ -184,12 +206,17 @@ def test_two_processes_that_are_killed_midway_train_as_one_does(command, tmp_pat
             os.kill(process, signal.SIGKILL)
     assert not Run(tmp_path / "two.run").finished
     shutil.rmtree(tmp_path / "cache")
-    built, alone = (
-        json.loads(subprocess.run(x, env=environment, check=True, stdout=subprocess.PIPE).stdout)
-        for x in (two, one)
+    assert printed(two, tmp_path)["verification"]["ok"]
+    assert_trained_alike(tmp_path / "two.run", alone, ("head", "text", "tune"))
+
+
+def test_two_processes_hold_to_the_starting_model_as_one_does(command, alone, tmp_path):
+    (program := tmp_path / "program.py").write_text(
+        "import clipdiet.cli, clipdiet.pipeline.distill as distill\n"
+        "distill.ENOUGH_PHOTOS = 50\n"  # Or only the head would change, in the first process.
+        "clipdiet.cli.main()"
     )
-    assert built["verification"]["ok"]
-    for stage in ("head", "text", "tune"):
-        ours = Run.open(tmp_path / "two.run").result().validation_losses[stage]
-        theirs = alone["validation_losses"][stage]
-        assert ours == pytest.approx(theirs, rel=0.01) and theirs[-1] != theirs[0]
+    for name, launcher in (("one", [sys.executable]), ("two", TORCHRUN)):
+        call = [*launcher, program, "distill", *command, "--from", alone, "-o", tmp_path / name]
+        printed(call, tmp_path)
+    assert_trained_alike(tmp_path / "two", tmp_path / "one", ("adapt", "text", "tune"))
