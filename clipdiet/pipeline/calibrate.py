@@ -83,7 +83,8 @@ def calibrate(
         if texts and len(sentences) < FEWEST_SENTENCES:
             raise InputError(
                 f"{texts}: the text tower's ranges need {FEWEST_SENTENCES} different sentences, "
-                f"and there are {len(sentences)}. Give more, or leave out --texts."
+                f"and there are {len(sentences)}, without {len({*given} & {*probe.queries})} that "
+                "the run keeps for its figures. Give more, or leave out --texts."
             )
         contents = Contents.read(model.bundle)
         held = "adapt" in result.validation_losses

@@ -275,7 +275,8 @@ def test_calibrate_keeps_better_ranges_and_drops_worse(built, bare, tmp_path):
 def test_calibration_runs_compare_every_method_on_both_towers(built, patterns, tmp_path):
     run, texts = shutil.copytree(built[0].run, tmp_path / "run"), tmp_path / "texts.txt"
     texts.write_text("a cat")
-    with pytest.raises(InputError, match=r"need 300 different sentences.*Give more"):
+    kept = len(set(Run.open(run).probe().queries))
+    with pytest.raises(InputError, match=rf"need 300 different sentences.*without {kept} that"):
         calibrate(run, patterns, texts=texts)
     texts.write_text("\n".join(generated_prompts()[:400]))
     best = calibrate(run, patterns, "all", texts=texts, wide=2, device="ethos-u55")
