@@ -49,6 +49,16 @@ def rejected(classifier: Classifier, pictures: Iterable[Image.Image]) -> float:
     return float(np.mean(labels(classifier, pictures) == ""))
 
 
+def apart(classifier: Classifier) -> Classifier:
+    return classifier.using(replace(classifier.card.layout, overlap=0))
+
+
+def strips_of(pictures: Pictures) -> Pictures:
+    """No picture is in two of them."""
+    starts = range(0, len(pictures) - STRIP + 1, STRIP)
+    return [Image.fromarray(np.hstack(pictures[i : i + STRIP])) for i in starts]
+
+
 def percent(values: Iterable[float]) -> list[str]:
     return [f"{100 * value:.1f}" for value in values]
 
@@ -160,15 +170,10 @@ class Bench:
     def strips(self) -> None:
         steel, figures = self.steel, dict[str, list]()
         for name, own in steel.examples.items():
-            singles, shuffled = {name: own}, self.draw(own, len(own))
-            unrepeated = [shuffled[i : i + STRIP] for i in range(0, len(own), STRIP)]
-            wholes = {name: [Image.fromarray(np.hstack(parts)) for parts in unrepeated]}
+            unrepeated = strips_of(self.draw(own, len(own)))
+            singles, wholes = {name: own}, {name: unrepeated}
             classes = {n: self.draw(group, 10) for n, group in steel.examples.items()}
             tiled, sorter = self.learn(singles)[0], self.learn(classes, good=name)[0]
-
-            def apart(classifier: Classifier) -> Classifier:
-                return classifier.using(replace(classifier.card.layout, overlap=0))
-
             methods = {
                 f"{len(unrepeated)} good strips | squashed": self.learn(wholes, tile="none")[0],
                 f"{len(unrepeated)} good strips | 15 tiles": self.learn(wholes)[0],
@@ -194,6 +199,20 @@ class Bench:
         rows = [[*row[:-1], "" if "squashed" in row[0] else row[-1]] for row in rows]
         columns = ["Clean strips flagged", "Odd strips flagged", "Worst tile on the odd picture"]
         print_table(["Examples", "Frame", *columns], rows)
+
+    def rates(self) -> None:
+        """One set of examples can be far off the rate, so this is the mean of many."""
+        rows, pools = [], self.steel.examples
+        for count in (10, min(map(len, pools.values())) // 2):
+            figures = []
+            for name in [*pools] * self.draws:
+                shuffled = self.draw(pools[name], len(pools[name]))
+                (file,), rest = self.learn({name: shuffled[:count]}, [".onnx"]), shuffled[count:]
+                figures.append([rejected(file, rest), rejected(apart(file), strips_of(rest))])
+            errors = np.std(figures, 0, ddof=1) / len(figures) ** 0.5
+            both = zip(percent(np.mean(figures, 0)), percent(errors), strict=True)
+            rows.append([count, *map(" ± ".join, both)])
+        print_table(["Examples", "Pictures flagged", f"Strips of {STRIP} tiles flagged"], rows)
 
     def names(self) -> None:
         rows = []
@@ -223,7 +242,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ("classes", "good_parts", "strips", "names")
+    parts = ("classes", "good_parts", "strips", "names", "rates")
     parser = arguments(__doc__)
     parser.add_argument("--model", default="starter")
     parser.add_argument("--draws", type=int, default=20)
