@@ -276,7 +276,8 @@ def test_calibration_runs_compare_every_method_on_both_towers(built, patterns, t
     run, texts = shutil.copytree(built[0].run, tmp_path / "run"), tmp_path / "texts.txt"
     texts.write_text("a cat")
     kept = len(set(Run.open(run).probe().queries))
-    with pytest.raises(InputError, match=rf"need 300 different sentences.*without {kept} that"):
+    cause = rf"need 300 different sentences.*without {kept} that.*Give more"
+    with pytest.raises(InputError, match=cause):
         calibrate(run, patterns, texts=texts)
     texts.write_text("\n".join(generated_prompts()[:400]))
     best = calibrate(run, patterns, "all", texts=texts, wide=2, device="ethos-u55")

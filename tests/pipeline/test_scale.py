@@ -191,7 +191,8 @@ def alone(command, tmp_path_factory):
     """The run of one process."""
     folder = tmp_path_factory.mktemp("alone")
     call = [sys.executable, "-m", "clipdiet", "distill", *command, "--from", "none"]
-    printed([*call, "-o", folder / "run"], folder)
+    losses = printed([*call, "-o", folder / "run"], folder)["validation_losses"]
+    assert losses == Run.open(folder / "run").result().validation_losses
     return folder / "run"
 
 
