@@ -206,9 +206,10 @@ class Bench:
         for count in (10, min(map(len, pools.values())) // 2):
             figures = []
             for name in [*pools] * self.draws:
-                shuffled = self.draw(pools[name], len(pools[name]))
-                (file,), rest = self.learn({name: shuffled[:count]}, [".onnx"]), shuffled[count:]
-                figures.append([rejected(file, rest), rejected(apart(file), strips_of(rest))])
+                (file,) = self.learn({name: self.draw(pools[name], count)}, [".onnx"])
+                own = self.steel.held_out[name]
+                strips = strips_of(self.draw(own, len(own)))
+                figures.append([rejected(file, own), rejected(apart(file), strips)])
             errors = np.std(figures, 0, ddof=1) / len(figures) ** 0.5
             both = zip(percent(np.mean(figures, 0)), percent(errors), strict=True)
             rows.append([count, *map(" ± ".join, both)])
