@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from clipdiet.export.formats import ALL_FORMATS, embedder, file_format
 from clipdiet.export.formats.readback import differences
 from clipdiet.quant.graph import Input
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.ops import OPS
 from clipdiet.quant.qat.network import pixel_input
 from clipdiet.quant.simulate import simulate
@@ -33,7 +33,7 @@ EXAMPLES = {
     "mask": lambda x, mask: x * mask,
     "mean": lambda x, gain: x * F.hardsigmoid(x.mean(1, keepdim=True)),
     "max": lambda x, gain: x + x.amax(1, keepdim=True),
-    "layer_norm": lambda x, gain: F.layer_norm(x, (12,), gain, gain - 1),
+    "layer_norm": lambda x, gain: F.layer_norm(x * gain, (12,), gain, gain - 1),
     "softmax": lambda x, gain: ((x * 0.3) @ x.mT).softmax(-1) @ x,
     "matmul": lambda x, gain: x @ x[:, :12].sigmoid(),
     "move": lambda x, gain: x.mT,
@@ -63,7 +63,7 @@ def small_pixels(folder):
 
 
 @torch.no_grad()
-def lowered(operator, pixels):
+def lowered(operator, pixels, integer=False):
     """`Around(operator)` as a network, a batch, four feeds, and torch's result on the batch."""
     torch.manual_seed(0)
     module, ports, batch = Around(operator), PORT, pixel_input(pixels)
@@ -72,7 +72,7 @@ def lowered(operator, pixels):
         ports += (Input("mask", (1, 16, 1)),)
         batch["mask"] = torch.tensor(MASK).float().view(1, 1, 16, 1).expand(len(pixels), -1, -1, -1)
         feeds = [feed | {"mask": MASK} for feed in feeds]
-    network = lower(module, ports)
+    network = lower(module, ports, integer=integer)
     return network, batch, feeds, module(*(x.permute(0, 3, 1, 2) for x in batch.values()))
 
 

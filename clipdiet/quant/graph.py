@@ -1,6 +1,7 @@
 """The integer graph: one tower as a few 8-bit operators, with every scale. All writers read it.
 
-Every value is [height, width, channels], and uint8 with one `Affine` unless its node is `real`.
+Every value is [height, width, channels]. It is an integer with one `Affine`, of 8 bits or of 16,
+unless its node is `real`.
 A ReLU is not an operator: its output has zero point 0, so saturation does the work.
 `ops.py` says what each operator computes.
 """
@@ -83,6 +84,8 @@ class Node:
     depthwise: bool = False
     real: bool = False
     """Whether the value stays in floating point."""
+    wide: bool = False
+    """Whether the value always has 16 bits. Calibration may give them to others too."""
     move: Move | None = None
     axis: int | None = None
     epsilon: float | None = None
@@ -133,15 +136,20 @@ class Topology:
         return frozenset(node.name for node in self.nodes if node.real)
 
     @cached_property
+    def wide(self) -> frozenset[str]:
+        """The values that always have 16 bits."""
+        return frozenset(node.name for node in self.nodes if node.wide)
+
+    @cached_property
     def constants(self) -> frozenset[str]:
         return frozenset(node.name for node in self.nodes if node.op == "constant")
 
     def type_of(self, node: Node, wide: Container[str] = ()) -> NumberType:
-        """The type that the files compute `node` in, if the values `wide` have 16 bits."""
+        """The type that the files compute `node` in, if the values `wide` have 16 bits too."""
         values = (node.name, *node.inputs)
-        if "int8" not in node.traits.types or not self.real.isdisjoint(values):
+        if not self.real.isdisjoint(values):
             return "float"
-        return "int16" if any(name in wide for name in values) else "int8"
+        return "int16" if any(name in wide or name in self.wide for name in values) else "int8"
 
     def _depth(self, node: Node) -> int:
         """The products in one output of a convolution or a matrix product."""
@@ -221,6 +229,18 @@ class Graph:
         nodes = [node for node in self.topology.nodes if node.traits.computes]
         return tuple(sorted({node.op for node in nodes if self.topology.type_of(node) == "float"}))
 
+    def constant_steps(self, name: str) -> NDArray[np.int32]:
+        """A constant that is an integer, in steps from its zero point."""
+        affine = self.affines[name]
+        steps = np.rint(self.constants[name].astype(np.float64) / affine.scale)
+        return steps.clip(*affine.limits).astype(np.int32)
+
+    def constant_values(self, name: str) -> NDArray[np.float32]:
+        """The real values that a constant has in the files."""
+        if name not in self.affines:
+            return self.constants[name].astype(np.float32)
+        return self.constant_steps(name).astype(np.float32) * np.float32(self.affines[name].scale)
+
     def bias_scales(self, node: Node) -> NDArray[np.float32]:
         """The real value of one step of a convolution's accumulator, [out]."""
         return np.float32(self.affines[node.inputs[0]].scale) * self.weights[node.name].scales
@@ -233,7 +253,7 @@ class Graph:
         for name in affines.keys() - self.wide:
             del affines[name]["bits"]
         for node in topology["nodes"]:
-            for name in ("real", "move", "axis", "epsilon", "channels_of"):
+            for name in ("real", "wide", "move", "axis", "epsilon", "channels_of"):
                 if node[name] is None or node[name] is False:
                     del node[name]
         description = json.dumps([topology, affines], sort_keys=True)

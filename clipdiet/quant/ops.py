@@ -73,9 +73,9 @@ class Op:
     dot_product: bool = False
     """Each output is a sum of products, which count as the tower's multiplications."""
     normalizes: bool = False
-    """It takes inputs of any magnitude, so what only it reads may stay in floating point."""
+    """It takes inputs of any magnitude, so what only it reads needs more than 8 bits."""
     float_output: bool = False
-    """Its output always stays in floating point."""
+    """Its output stays in floating point, in a tower that may have any."""
     probability: bool = False
     """Its output lies from 0 to 1, and has a fixed scale."""
     channels: Literal["first", "last"] | None = None
@@ -200,7 +200,7 @@ OPS: dict[str, Op] = {
     # In 8 bits it is too coarse.
     "layer_norm": Op(
         _layer_norm,
-        types=("float",),
+        types=("int16", "float"),
         attributes=("epsilon",),
         normalizes=True,
         channels="last",

@@ -7,7 +7,7 @@ from clipdiet.calibration.quantize import quantize_to_floor
 from clipdiet.calibration.search import Aim, search
 from clipdiet.calibration.weighted_ranges import weighted_ranges
 from clipdiet.quant.graph import Input
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 
 
 class Spiky(nn.Module):

@@ -27,7 +27,7 @@ from clipdiet.pipeline.build import build
 from clipdiet.pipeline.devices import devices
 from clipdiet.pipeline.export import export
 from clipdiet.quant.graph import Affine, Input
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.ops import operators_in
 from clipdiet.quant.qat.network import pixel_input
 from clipdiet.runtime.bundle import Bundle
@@ -112,7 +112,7 @@ def float_kernels(path, feed):
 
 @pytest.mark.parametrize("op", operators_in("int16"))
 def test_a_cpu_profile_says_which_16_bit_operators_run_in_float(op, sample_photos, tmp_path):
-    network, batch, feeds, _ = lowered(EXAMPLES[op], small_pixels(sample_photos))
+    network, batch, feeds, _ = lowered(EXAMPLES[op], small_pixels(sample_photos), integer=True)
     wide = [group for group in set(network.groups.values()) if network.may_widen(group, None)]
     apply(network, observe(network, [batch]), "minmax", wide)
     graph = network.to_graph()
@@ -132,7 +132,7 @@ def test_a_cpu_profile_says_which_16_bit_operators_run_in_float(op, sample_photo
 def test_16_bit_layers_among_8_bit_ones_are_one_hexagon_partition(
     op, turn, sample_photos, tmp_path
 ):
-    network, batch, feeds, _ = lowered(EXAMPLES[op], small_pixels(sample_photos))
+    network, batch, feeds, _ = lowered(EXAMPLES[op], small_pixels(sample_photos), integer=True)
     groups = [g for g in dict.fromkeys(network.groups.values()) if network.may_widen(g, None)]
     apply(network, observe(network, [batch]), "minmax", groups[turn::2])
     graph = network.to_graph()
@@ -167,7 +167,7 @@ def test_the_float16_audit(control, scale, fault):
 
 
 def test_a_student_that_cannot_fit_is_refused_before_training(sample_photos, tmp_path):
-    with pytest.raises(CheckFailed, match=r"ethos-u55.*layer_norm in float.*MB, of 4.*explore"):
+    with pytest.raises(CheckFailed, match=r"ethos-u55.*MB, of 4.*explore"):
         build(sample_photos, tmp_path / "b", recipe=load_recipe(preset="small"), device="ethos-u55")
     assert os.listdir(tmp_path) == []
 

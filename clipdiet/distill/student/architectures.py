@@ -11,12 +11,14 @@ from torch.nn import functional as F
 from clipdiet.distill.presets import Preset, TextShape
 from clipdiet.errors import InputError
 from clipdiet.quant.graph import PIXELS, Input
+from clipdiet.quant.lowering import outliers
 from clipdiet.quant.lowering.reshapes import Unsupported
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.qat.network import Network
 from clipdiet.runtime.tokens import CONTEXT_LENGTH
 
 _NARROW, _WIDE = 96, 768
+_PASSES = outliers.gain_on_first_skip, outliers.gain_after_patches, outliers.gains_through_attention
 
 
 class HubnessCorrection(nn.Sequential):
@@ -110,7 +112,7 @@ def image_network(
     try:
         if depth < 1:
             _shorten(model, size, depth)
-        network = lower(ImageTower(model, dim), (Input("pixels", (size, size, 3)),))
+        network = lower(ImageTower(model, dim), (Input("pixels", (size, size, 3)),), _PASSES, True)
     except Exception as error:  # Tracing fails in many ways.
         reason = str(error) if isinstance(error, Unsupported) else "it cannot be traced"
         own = model.pretrained_cfg["input_size"][-1]

@@ -16,7 +16,7 @@ from clipdiet.quant.lowering import outliers
 from clipdiet.quant.lowering.builder import GraphBuilder
 from clipdiet.quant.lowering.pooled_token import only_the_pooled_token
 from clipdiet.quant.lowering.reshapes import Unsupported
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.qat.network import Network, pixel_input
 from clipdiet.runtime.encoder import Vectors, unit
 from clipdiet.teachers.teacher import Teacher

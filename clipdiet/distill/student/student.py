@@ -106,7 +106,9 @@ class Student(nn.Module):
         `base` saves only its text tower's.
         """
         copy = self.unrounded()
-        copy.load_state_dict(copy.state_dict() | torch.load(weights, weights_only=True))
+        saved = torch.load(weights, weights_only=True)
+        has_image = any(name.startswith("image.") for name in saved)
+        copy.load_state_dict(saved if has_image else copy.image.state_dict(prefix="image.") | saved)
         return copy
 
     @torch.no_grad()

@@ -95,7 +95,7 @@ class _Writer:
 
     def real(self, value: str, order: Order) -> Any:
         if value in self.graph.constants:
-            return self.graph.constants[value][None].transpose(order)
+            return self.graph.constant_values(value).astype(np.float16)[None].transpose(order)
         return _dequantize(self.stored.get(value, order), self.graph.affines.get(value))
 
     def _transpose(self, x: Any, value: str, axes: tuple[int, ...]) -> Any:

@@ -3,6 +3,7 @@
 `classify` imports this module, so the slow `import onnx` waits until a file is saved or read.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,19 @@ class _Reader:
             n for n in self.nodes if n.op_type == "Relu" and n.output[0] in self.quantized
         ]
         self.quantized |= {n.input[0]: self.quantized[n.output[0]] for n in self.relus}
+        self.passing = set(self._passing_through_16_bits())
+        """The uint16 tensors that hold an 8-bit value on its way to or from a 16-bit operator."""
+
+    def _passing_through_16_bits(self) -> Iterator[str]:
+        for real, node in self.dequantized.items():
+            source = self.stored.get(node.input[0])
+            beside = self.quantized.get(real), source and self.dequantized.get(source.input[0])
+            if any(other and self._bytes(other) == 1 for other in beside):
+                yield node.input[0]
+
+    def _bytes(self, node: Any) -> int:
+        """The size of the integers of a QuantizeLinear or DequantizeLinear. A bias has 4."""
+        return self.constants[node.input[2]].itemsize if len(node.input) > 2 else 4
 
     def read(self) -> ReadBack:
         found = ReadBack(OPERATORS)
@@ -72,12 +86,12 @@ class _Reader:
 
     def _affine(self, node: Any) -> Affine | None:
         """That of a QuantizeLinear or DequantizeLinear of 8 or 16 bits."""
-        if node is None or len(node.input) < 3 or self.constants[node.input[2]].itemsize > 2:
+        if node is None or self._bytes(node) > 2:
             return None
         scale, zero_point = (self.constants[name] for name in node.input[1:])
         offset = 128 if zero_point.dtype == np.int8 else 0
-        # An 8-bit value keeps its zero point where it passes through 16 bits.
-        return Affine(float(scale), int(zero_point) + offset, 16 if int(zero_point) > 255 else 8)
+        is_wide = self._bytes(node) == 2 and self.passing.isdisjoint([*node.input, *node.output])
+        return Affine(float(scale), int(zero_point) + offset, 16 if is_wide else 8)
 
     def _before(self, real: str) -> Affine | None:
         return self._affine(self.dequantized.get(real))
@@ -86,6 +100,10 @@ class _Reader:
         return self._affine(self.quantized.get(real))
 
     def _operand(self, name: str) -> Affine | NDArray | None:
+        node = self.dequantized.get(name)
+        if node and node.input[0] in self.constants:
+            values, scale, zero_point = self._weights(name)
+            return (values.astype(np.float32) - zero_point) * scale
         return self.constants.get(name, self._before(name))
 
     def _weights(self, name: str) -> tuple[NDArray, NDArray, NDArray]:

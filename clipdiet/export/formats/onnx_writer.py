@@ -76,7 +76,7 @@ class _Writer:
         order = self.stored.order(node)
         write = OPERATORS[node.op].write
         if node.traits.computes:
-            inputs = [self._real(value, order) for value in node.inputs]
+            inputs = [self._real(value, order, node) for value in node.inputs]
             is_wide = self.graph.topology.type_of(node, self.graph.wide) == "int16"
             if is_wide:
                 inputs = list(map(self._in_16_bits, inputs, node.inputs))
@@ -100,10 +100,16 @@ class _Writer:
         grid = np.float32(affine.scale), np.uint16(affine.zero_point)
         return self.build("DequantizeLinear", self.build("QuantizeLinear", x, *grid), *grid)
 
-    def _real(self, value: str, order: Order) -> Operand:
-        if value in self.graph.constants:
-            return self.graph.constants[value][None].astype(np.float32).transpose(order)
-        return self.convert("DequantizeLinear", self.stored.get(value, order), value)
+    def _real(self, value: str, order: Order, reader: Node) -> Operand:
+        if value not in self.graph.constants:
+            return self.convert("DequantizeLinear", self.stored.get(value, order), value)
+        affine = self.graph.affines.get(value)
+        stored: NDArray = self.graph.constant_values(value)
+        if affine:
+            steps = self.graph.constant_steps(value)
+            stored = (steps + affine.zero_point).astype(f"uint{affine.bits}")
+        stored = stored.ravel() if reader.op == "layer_norm" else stored[None].transpose(order)
+        return self.convert("DequantizeLinear", self.build.constant(stored), value)
 
 
 def _direct(writer: _Writer, node: Node, *inputs: Operand, **attributes: Any) -> str:
@@ -132,8 +138,8 @@ def _gelu(writer: _Writer, node: Node, x: str) -> str:
     return _direct(writer, node, x)
 
 
-def _layer_norm(writer: _Writer, node: Node, x: str, gain: NDArray, offset: NDArray) -> str:
-    return _direct(writer, node, x, gain.ravel(), offset.ravel(), epsilon=node.epsilon)
+def _layer_norm(writer: _Writer, node: Node, *inputs: str) -> str:
+    return _direct(writer, node, *inputs, epsilon=node.epsilon)
 
 
 def _concat(writer: _Writer, node: Node, *parts: Operand) -> str:

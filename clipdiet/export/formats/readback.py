@@ -56,8 +56,8 @@ def differences(found: ReadBack, graph: Graph) -> Iterator[str]:
         ends.append(("output", operator.output, node.name))
         for role, seen, name in ends:
             if isinstance(seen, np.ndarray):  # Sorted, since each format has its own layout.
-                constant = graph.constants.get(name, np.empty(0))
-                if not np.array_equal(_sorted(seen), _sorted(constant)):
+                constant = graph.constant_values(name) if name in graph.constants else np.empty(0)
+                if not np.array_equal(_sorted(seen), _sorted(constant.astype(seen.dtype))):
                     yield f"{node.name}: a constant differs"
             elif name in graph.constants:
                 yield f"{node.name}: a constant is missing"

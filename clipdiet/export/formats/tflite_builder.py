@@ -84,12 +84,23 @@ class Builder:
             )
         return index
 
+    def quantized_constant(self, array: NDArray, scale: float, zero_point: int) -> int:
+        """A stored tensor with one scale."""
+        index = self.quantized(array.dtype.name, array.shape, scale, zero_point)
+        self.tensors[index].buffer = self._buffer(array.tobytes())
+        return index
+
+    def scale(self, x: int) -> float:
+        return float(self.tensors[x].quantization.scale[0])
+
     def operator(self, name: str, inputs: Sequence[int], output: int, **options: Any) -> int:
         builtin = self._builtins[name]
         needed = builtin.version([self.tensors[x] for x in inputs], self.tensors[output])
         self._versions[name] = max(needed, self._versions.get(name, 1))
         code = list(self._versions).index(name)
         operator = _table("Operator", opcodeIndex=code, inputs=list(inputs), outputs=[output])
+        if name in ("ADD", "SUB") and self.tensors[output].type == TYPES["int16"]:
+            options["potScaleInt16"] = False  # That path refuses most scales that are powers of 2.
         if builtin.options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, builtin.options)
             operator.builtinOptions = _table(builtin.options, **options)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from clipdiet.export.formats.readback import FoundOperator, ReadBack
 from clipdiet.export.formats.tflite_builder import TYPES
-from clipdiet.export.formats.tflite_writer import FINER, LAYER_NORM_STEPS, OPERATORS, to_model
+from clipdiet.export.formats.tflite_norm import FLOAT_STEPS, INTEGER_STEPS
+from clipdiet.export.formats.tflite_writer import FINER, OPERATORS, to_model
 from clipdiet.quant.graph import Affine, Graph
 
 _BUILTINS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -109,7 +110,13 @@ class _Reader:
         return values.reshape(tensor.shape), scales
 
     def _operand(self, index: int) -> Affine | NDArray | None:
-        return self._constant(index)[0] if self.tensors[index].buffer else self._value_affine(index)
+        if not self.tensors[index].buffer:
+            return self._value_affine(index)
+        values, scales = self._constant(index)
+        if values.dtype.kind == "f" or self.tensors[index].quantization is None:
+            return values
+        zero_point = int(self.tensors[index].quantization.zeroPoint[0])
+        return (values.astype(np.float32) - zero_point) * np.float32(scales[0])
 
     def _conv(self, builtin: str, operator: Any, output: Affine | None) -> FoundOperator:
         kernel, scales = self._constant(operator.inputs[1])
@@ -123,8 +130,10 @@ class _Reader:
 
 def _fold_layer_norm(operators: list[FoundOperator]) -> None:
     """If the last operators are the steps of a LayerNorm, put one operator in their place."""
-    steps = operators[-len(LAYER_NORM_STEPS) :]
-    if [step.name for step in steps] == LAYER_NORM_STEPS:
+    for names in (FLOAT_STEPS, INTEGER_STEPS):
+        steps = operators[-len(names) :]
+        if [step.name for step in steps] != names:
+            continue
         mean, *_, scaled, shifted = steps
         inputs = (mean.inputs[0], scaled.inputs[1], shifted.inputs[1])
         whole = FoundOperator(OPERATORS["layer_norm"].name, inputs, shifted.output)

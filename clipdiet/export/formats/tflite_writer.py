@@ -6,6 +6,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
+from clipdiet.export.formats import tflite_norm
 from clipdiet.export.formats.ports import input_port, output_port
 from clipdiet.export.formats.tflite_builder import TYPES, Builder, Builtin
 from clipdiet.export.formats.translation import Translation
@@ -14,7 +15,6 @@ from clipdiet.runtime.bundle import Port
 
 # An operator has one type, so 8-bit values beside a 16-bit one are made so much finer.
 FINER = 128
-LAYER_NORM_STEPS = ["MEAN", "SUB", "MUL", "MEAN", "ADD", "RSQRT", "MUL", "MUL", "ADD"]
 
 # TensorFlow's converter marks 16-bit ADD and convolutions as version 1, though their kernels came
 # with the versions here.
@@ -38,9 +38,11 @@ BUILTINS = {
         Builtin("PAD", "PadOptions", int8=2, int16=3),
         Builtin("RESHAPE", "ReshapeOptions"),
         Builtin("QUANTIZE", "QuantizeOptions"),
-        # These two are written only in float.
-        Builtin("SUB", "SubOptions"),
-        Builtin("RSQRT", None),
+        # These are steps of a LayerNorm, which is never in 8 bits.
+        Builtin("SUB", "SubOptions", int16=5),
+        Builtin("RSQRT", None, int16=3),
+        Builtin("ABS", "AbsOptions", int16=3),
+        Builtin("REDUCE_MAX", "ReducerOptions", int16=3),
     )
 }
 
@@ -90,12 +92,20 @@ class _Writer:
 
     def add_node(self, node: Node) -> None:
         if node.name in self.graph.constants:
-            x = self.build.constant(self.graph.constants[node.name][None].astype(np.float32))
+            x = self._constant(node.name)
         elif node.traits.computes:
             x = self._compute(node)
         else:
             x = OPERATORS[node.op].write(self, node, self.values[node.inputs[0]])
         self.values[node.name] = x
+
+    def _constant(self, name: str) -> int:
+        affine = self.graph.affines.get(name)
+        if affine is None:
+            return self.build.constant(self.graph.constant_values(name)[None])
+        zero_point = affine.zero_point - 2 ** (affine.bits - 1)
+        stored = (self.graph.constant_steps(name)[None] + zero_point).astype(f"int{affine.bits}")
+        return self.build.quantized_constant(stored, affine.scale, zero_point)
 
     def _compute(self, node: Node) -> int:
         """Bring the inputs to the node's type, apply it, and bring the result to its own type."""
@@ -174,21 +184,10 @@ def _max(writer: _Writer, node: Node, inputs: list[int], output: int) -> int:
 
 
 def _layer_norm(writer: _Writer, node: Node, inputs: list[int], output: int) -> int:
-    """TFLite has no such builtin. The reader knows it by `LAYER_NORM_STEPS`."""
-    build = writer.build
-
-    def step(builtin: str, *operands: int, channels: int = node.shape[2], **options: Any) -> int:
-        result = build.tensor("float32", (1, *node.shape[:2], channels))
-        return build.operator(builtin, operands, result, **options)
-
-    x, gain, offset = inputs
-    axis = build.constant(np.array([3], np.int32))
-    centred = step("SUB", x, step("MEAN", x, axis, channels=1, keepDims=True))
-    variance = step("MEAN", step("MUL", centred, centred), axis, channels=1, keepDims=True)
-    epsilon = build.constant(np.array([node.epsilon], np.float32))
-    factor = step("RSQRT", step("ADD", variance, epsilon, channels=1), channels=1)
-    scaled = step("MUL", step("MUL", centred, factor), gain)
-    return build.operator("ADD", [scaled, offset], output)
+    if writer.build.tensors[output].type == TYPES["float32"]:
+        return tflite_norm.in_float(writer.build, inputs, output, node.epsilon or 0)
+    largest_offset = float(np.abs(writer.graph.constant_values(node.inputs[2])).max())
+    return tflite_norm.in_16_bits(writer.build, inputs, output, largest_offset)
 
 
 def _concat(writer: _Writer, node: Node, inputs: list[int], output: int) -> int:

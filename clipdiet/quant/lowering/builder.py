@@ -9,7 +9,7 @@ from torch import Tensor
 
 from clipdiet.quant.graph import Input, Node, Shape, Topology
 from clipdiet.quant.lowering.reshapes import Unsupported
-from clipdiet.quant.ops import Operator
+from clipdiet.quant.ops import COPYING, Operator
 from clipdiet.quant.qat.network import Network
 
 Pass = Callable[["GraphBuilder", Topology], None]
@@ -52,12 +52,17 @@ class GraphBuilder:
             self.redirect(reader.name, name, inserted)
         return inserted
 
-    def finish(self, output: str, passes: Sequence[Pass] = ()) -> Network:
-        """Run `passes` between the builder's own, and make a network that ends in `output`."""
+    def finish(self, output: str, passes: Sequence[Pass] = (), integer: bool = False) -> Network:
+        """Run `passes` between the builder's own, and make a network that ends in `output`.
+
+        With `integer`, none of its values stays in floating point.
+        """
         self._fold_factors(self._topology(output))
         for rewrite in passes:
             rewrite(self, self._topology(output))
         self._keep_in_float(self._topology(output))
+        if integer:
+            self._use_16_bits(self._topology(output))
         return Network(self._topology(output), self.weights, self.constants)
 
     def _topology(self, output: str) -> Topology:
@@ -116,6 +121,23 @@ class GraphBuilder:
             if node.op == "add" and node.name in real:
                 self._add_gains_before(node)
 
+    def _use_16_bits(self, topology: Topology) -> None:
+        """Make the float values integers: of 16 bits, where all their operators can take those.
+
+        That is the residual stream. Attention's scores and weights get 8.
+        """
+        wide = {name for name in topology.real - topology.constants if _can_widen(topology, name)}
+        wide |= {node.inputs[0] for node in topology.nodes if node.op == "layer_norm"}
+        integers = tuple(replace(node, real=False) for node in topology.nodes)
+        groups = replace(topology, nodes=integers).groups(*COPYING)
+        firsts = {groups[name] for name in wide}
+        wide = {name for name, first in groups.items() if first in firsts}
+        for node in topology.nodes:  # A constant has the width of the operator that reads it.
+            if not wide.isdisjoint((node.name, *node.inputs)):
+                wide |= topology.constants.intersection(node.inputs)
+        for node in topology.nodes:
+            self.nodes[node.name] = replace(node, real=False, wide=node.name in wide)
+
     def _float_values(self, topology: Topology) -> set[str]:
         """The constants, and the values of which no reader needs integers."""
         real = set(self.constants)
@@ -141,3 +163,8 @@ class GraphBuilder:
                 gain = self.constant(torch.ones(1, 1, total.shape[2]))
                 scaled = self.emit("mul", [name, gain], self.shapes[name], real=True)
                 self.redirect(total.name, name, scaled)
+
+
+def _can_widen(topology: Topology, name: str) -> bool:
+    nodes = topology.by_name[name], *topology.readers[name]
+    return all("int16" in node.traits.types for node in nodes)

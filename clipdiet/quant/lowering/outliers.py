@@ -35,6 +35,22 @@ def gain_after_patches(graph: GraphBuilder, topology: Topology) -> None:
             graph.insert_after(topology, node.name, "mul", torch.ones(1, 1, node.shape[2]))
 
 
+def gain_on_first_skip(graph: GraphBuilder, topology: Topology) -> None:
+    """Free a stem's channels from the sum that they skip to, as MobileNetV3's do.
+
+    The depthwise filter beside the skip magnifies the faintest of them, so those need finer steps
+    than the sum can give.
+    """
+    total = next((node for node in topology.nodes if node.op == "add"), None)
+    stem = topology.by_name.get(total.inputs[0]) if total else None
+    if total is None or stem is None or (stem.op != "mul" and stem.activation == "none"):
+        return
+    if any(reader.depthwise for reader in topology.readers[stem.name]):
+        gain = graph.emit("conv", [stem.name], stem.shape, depthwise=True)
+        graph.weights[gain] = torch.ones(stem.shape[2], 1, 1, 1), torch.zeros(stem.shape[2])
+        graph.redirect(total.name, stem.name, gain)
+
+
 def gains_around_activations(graph: GraphBuilder, topology: Topology) -> None:
     """Compute each GELU in float between two gains, so that both its neighbours can be even."""
     for found in _activations(graph, topology):

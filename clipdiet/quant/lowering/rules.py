@@ -1,4 +1,4 @@
-"""Lower an ordinary torch module to a `Network`, folding batch norm and activations as it goes."""
+"""The rule that lowers each torch operator, folding batch norm and activations as it goes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,111 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from clipdiet.quant.graph import Activation, Input, Node, Shape
+from clipdiet.quant.graph import Activation, Node, Shape
 from clipdiet.quant.lowering.arguments import Arguments
-from clipdiet.quant.lowering.builder import GraphBuilder, Pass
+from clipdiet.quant.lowering.builder import GraphBuilder
 from clipdiet.quant.lowering.reshapes import Unsupported, View, as_map, find_move, in_order
 from clipdiet.quant.ops import OPS, Move, Operator
-from clipdiet.quant.qat.network import Network
 
 _MASKED = -1e4  # Within float16.
 _CHANNELS_LAST = (0, 2, 3, 1)
-_CHANNELS_FIRST = (0, 3, 1, 2)
 _ACTIVATION_FUNCTIONS = {name: op for name, op in OPS.items() if op.activation_function}
-_REARRANGING = {
-    *("view", "reshape", "flatten", "unflatten", "permute", "transpose", "squeeze", "unsqueeze"),
-    *("select", "slice", "unbind", "split", "chunk", "contiguous", "clone", "alias"),
-    *("mT", "t", "movedim", "index"),
-}
 
 
-def lower(module: nn.Module, inputs: tuple[Input, ...], passes: Sequence[Pass] = ()) -> Network:
-    """Trace `module`, and make a `Network` that computes the same, or raise `Unsupported`.
-
-    `module` takes one real tensor [batch, channels, height, width] for each input.
-    """
-    examples = tuple(torch.zeros(1, port.shape[2], *port.shape[:2]) for port in inputs)
-    program = torch.export.export(module.eval(), examples)
-    for call in list(program.graph.nodes):
-        if _operator(call) == "_assert_tensor_metadata":  # Tracing has checked it.
-            program.graph.erase_node(call)
-    program.graph.eliminate_dead_code()
-    signature = program.graph_signature
-    stored = {**program.state_dict, **program.constants}
-    known: dict[Any, Any] = {
-        spec.arg.name: stored[spec.target].detach() for spec in signature.input_specs if spec.target
-    }
-    for name, port in zip(signature.user_inputs, inputs, strict=True):
-        known[name] = _permuted(View.whole(port.name, (1, *port.shape)), _CHANNELS_FIRST)
-    calls = [call for call in program.graph.nodes if call.op == "call_function"]
-    _refuse_unknown(calls, set(signature.user_inputs))
-
-    def read(source: fx.Node) -> Any:
-        value = known[source.name]
-        shared = isinstance(value, View) and len(source.users) > 1
-        return replace(value, shared=True) if shared else value
-
-    lowering = _Lowering(inputs)
-    for call in calls:
-        op = _operator(call)
-        target = call.target
-        assert callable(target)
-        positional, named = fx.map_arg((call.args, call.kwargs), read)
-        if op == "getitem" or not any(_is_traced(known[x.name]) for x in call.all_input_nodes):
-            known[call.name] = target(*positional, **named)
-        elif op in _REARRANGING:
-            known[call.name] = _rearranged(target, *positional, **named)
-        else:
-            arguments = _arguments(call, read)
-            known[call.name] = _RULES[op](lowering, call, arguments)
-            arguments.refuse_unread()
-    result = known[signature.user_outputs[0]]
-    return lowering.finish(lowering.value(result, lowering.order(result)), passes)
-
-
-def _arguments(call: fx.Node, read: Callable[[fx.Node], Any]) -> Arguments:
-    """The arguments of a call by name, from its operator's schema."""
-    schema = getattr(call.target, "_schema").arguments  # noqa: B009
-    names = ["input" if entry.name == "self" else entry.name for entry in schema]
-    defaults = {entry.name: entry.default_value for entry in schema if entry.has_default_value()}
-    given = dict(zip(names, call.args, strict=False)) | call.kwargs
-    return Arguments(_operator(call), defaults | dict(fx.map_arg(given, read)), defaults)
-
-
-def _operator(call: fx.Node) -> str:
+def operator_name(call: fx.Node) -> str:
     """The bare name of a call's operator: `aten.relu_.default` is `relu`."""
     return getattr(call.target, "__name__", str(call.target)).partition(".")[0].rstrip("_")
 
 
-def _refuse_unknown(calls: list[fx.Node], traced: set[Any]) -> None:
-    """Name every operator that has no rule. Those on weights alone are computed, and need none."""
-    unknown = set()
-    for call in calls:
-        if any(source.name in traced for source in call.all_input_nodes):
-            traced.add(call.name)
-            unknown.add(_operator(call))
-    unknown -= {*_RULES, *_REARRANGING, "getitem"}
-    if unknown:
-        raise Unsupported(f"the integer graph has no {', '.join(sorted(unknown))}")
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value[0] if isinstance(value, list) else value, View)
-
-
-def _rearranged(
-    target: Callable[..., Any], view: View, *arguments: Any, **named: Any
-) -> View | list[View]:
-    """Give a rearranging operator the positions, with all its arguments."""
-    moved = target(view.positions.contiguous(), *arguments, **named)
-    if isinstance(moved, Tensor):
-        return replace(view, positions=moved)
-    return [replace(view, positions=part, shared=True) for part in moved]
-
-
-def _permuted(view: View, order: Sequence[int]) -> View:
+def permuted(view: View, order: Sequence[int]) -> View:
     return replace(view, positions=view.positions.permute(*order))
 
 
@@ -134,7 +48,7 @@ def _additive_mask(arguments: Arguments, queries: int, keys: int) -> Tensor:
     return mask.clamp(min=_MASKED).reshape(1, *mask.shape[-2:]).expand(1, queries, keys).clone()
 
 
-class _Lowering(GraphBuilder):
+class Lowering(GraphBuilder):
     """The lowering rules. Each takes one traced call, and returns the view of its result."""
 
     def order(self, view: View) -> tuple[int, ...]:
@@ -179,13 +93,13 @@ class _Lowering(GraphBuilder):
         order = order or range(len(traced))
         shape = tuple(traced[axis] for axis in order)
         view = View.whole(self.emit(op, inputs, as_map(shape), **more), shape)
-        return _permuted(view, [order.index(axis) for axis in range(len(traced))])
+        return permuted(view, [order.index(axis) for axis in range(len(traced))])
 
     def producer(self, call: fx.Node, source: View, ops: tuple[Operator, ...]) -> Node:
         """The node that `call` folds into. Nothing else may read that node's result."""
         node = self.nodes.get(source.name)
         if node is None or node.op not in ops or node.activation != "none" or source.shared:
-            raise Unsupported(f"{_operator(call)} is supported only straight after {ops[0]}")
+            raise Unsupported(f"{operator_name(call)} is supported only straight after {ops[0]}")
         return node
 
     def conv(self, call: fx.Node, arguments: Arguments) -> View:
@@ -238,7 +152,7 @@ class _Lowering(GraphBuilder):
 
     def pad(self, call: fx.Node, arguments: Arguments) -> View:
         zeros = arguments["mode"] == "constant" and not arguments["value"]
-        readers = {_operator(user) for user in call.users}
+        readers = {operator_name(user) for user in call.users}
         if not zeros or len(arguments["pad"]) > 4 or readers != {"conv2d"}:
             raise Unsupported("pad is supported only with zeros, straight before conv")
         left, right, top, bottom = (*arguments["pad"], 0, 0)[:4]
@@ -264,7 +178,7 @@ class _Lowering(GraphBuilder):
 
     def relu(self, call: fx.Node, arguments: Arguments) -> View:
         arguments.require(min_val=0, max_val=6)
-        kind: Activation = "relu" if _operator(call) == "relu" else "relu6"
+        kind: Activation = "relu" if operator_name(call) == "relu" else "relu6"
         ops: tuple[Operator, ...] = ("conv", "add") if kind == "relu" else ("conv",)
         node = self.producer(call, arguments["input"], ops)
         self.nodes[node.name] = replace(node, activation=kind)
@@ -272,7 +186,9 @@ class _Lowering(GraphBuilder):
 
     def activation_function(self, call: fx.Node, arguments: Arguments) -> View:
         """Emit the row that has this torch operator with these options."""
-        rows = [name for name, op in _ACTIVATION_FUNCTIONS.items() if op.aten == _operator(call)]
+        rows = [
+            name for name, op in _ACTIVATION_FUNCTIONS.items() if op.aten == operator_name(call)
+        ]
         name = min(
             rows, key=lambda row: sum(arguments[k] != v for k, v in OPS[row].aten_options.items())
         )
@@ -282,7 +198,7 @@ class _Lowering(GraphBuilder):
 
     def gate(self, call: fx.Node, arguments: Arguments) -> View:
         """SiLU and hardswish are x times a gate. A hard gate is a convolution that saturates."""
-        op = _operator(call)
+        op = operator_name(call)
         order = self.order(arguments["input"])
         x = self.value(arguments["input"], order)
         if op == "silu":
@@ -300,12 +216,12 @@ class _Lowering(GraphBuilder):
             a, b = b, a
         whole = isinstance(a, View) and a.positions.shape == call.meta["val"].shape
         if not whole:
-            raise Unsupported(f"{_operator(call)} needs one input of its result's shape")
+            raise Unsupported(f"{operator_name(call)} needs one input of its result's shape")
         order = self.order(a)
         inputs = [self.value(a, order), self.value(b, order)]
         if self.shapes[inputs[1]][0] not in (1, self.shapes[inputs[0]][0]):
-            raise Unsupported(f"{_operator(call)} cannot broadcast along this axis")
-        if _operator(call) == "mul":
+            raise Unsupported(f"{operator_name(call)} cannot broadcast along this axis")
+        if operator_name(call) == "mul":
             return self.result("mask" if inputs[1] == "mask" else "mul", call, inputs, order)
         if inputs[1] not in self.constants:  # The trunk of a residual block comes first.
             inputs.sort(key=list(self.shapes).index)
@@ -319,9 +235,9 @@ class _Lowering(GraphBuilder):
         pooled = [axis % len(axes) for axis in arguments.get("dim") or (2, 3)]
         kept = [axis for axis in axes[1:] if axis not in pooled]
         if len(kept) != 1 or math.prod(traced) != source.positions.shape[kept[0]]:
-            raise Unsupported(f"{_operator(call)} is supported only over the whole map")
+            raise Unsupported(f"{operator_name(call)} is supported only over the whole map")
         inputs = [self.value(source, [0, *sorted(pooled), *kept])]
-        op: Operator = "max" if _operator(call) == "amax" else "mean"
+        op: Operator = "max" if operator_name(call) == "amax" else "mean"
         return View.whole(self.emit(op, inputs, (1, 1, math.prod(traced))), traced)
 
     def layer_norm(self, call: fx.Node, arguments: Arguments) -> View:
@@ -349,7 +265,7 @@ class _Lowering(GraphBuilder):
     def matmul(self, call: fx.Node, arguments: Arguments) -> View:
         """A product of two values. One with a fixed matrix on the right is a linear layer."""
         left = arguments["input"]
-        right = arguments["mat2" if _operator(call) == "bmm" else "other"]
+        right = arguments["mat2" if operator_name(call) == "bmm" else "other"]
         if isinstance(right, Tensor) and right.ndim == 2:
             view = self.result("conv", call, [self.value(left)])
             self.weights[view.name] = (
@@ -388,19 +304,19 @@ class _Lowering(GraphBuilder):
         return self.result("concat", call, parts, order, axis=axis)
 
 
-_RULES: dict[str, Callable[[_Lowering, fx.Node, Arguments], View]] = {
-    **dict.fromkeys(("conv2d", "linear"), _Lowering.conv),
-    **dict.fromkeys(("relu", "relu6", "hardtanh"), _Lowering.relu),
-    **{str(op.aten): _Lowering.activation_function for op in _ACTIVATION_FUNCTIONS.values()},
-    **dict.fromkeys(("silu", "hardsigmoid", "hardswish"), _Lowering.gate),
-    **dict.fromkeys(("mean", "adaptive_avg_pool2d", "amax"), _Lowering.pool),
-    **dict.fromkeys(("add", "mul"), _Lowering.commutative),
-    **dict.fromkeys(("dropout", "to"), _Lowering.identity),
-    **dict.fromkeys(("matmul", "bmm"), _Lowering.matmul),
-    "pad": _Lowering.pad,
-    "batch_norm": _Lowering.batch_norm,
-    "layer_norm": _Lowering.layer_norm,
-    "softmax": _Lowering.softmax,
-    "scaled_dot_product_attention": _Lowering.attention,
-    "cat": _Lowering.concat,
+RULES: dict[str, Callable[[Lowering, fx.Node, Arguments], View]] = {
+    **dict.fromkeys(("conv2d", "linear"), Lowering.conv),
+    **dict.fromkeys(("relu", "relu6", "hardtanh"), Lowering.relu),
+    **{str(op.aten): Lowering.activation_function for op in _ACTIVATION_FUNCTIONS.values()},
+    **dict.fromkeys(("silu", "hardsigmoid", "hardswish"), Lowering.gate),
+    **dict.fromkeys(("mean", "adaptive_avg_pool2d", "amax"), Lowering.pool),
+    **dict.fromkeys(("add", "mul"), Lowering.commutative),
+    **dict.fromkeys(("dropout", "to"), Lowering.identity),
+    **dict.fromkeys(("matmul", "bmm"), Lowering.matmul),
+    "pad": Lowering.pad,
+    "batch_norm": Lowering.batch_norm,
+    "layer_norm": Lowering.layer_norm,
+    "softmax": Lowering.softmax,
+    "scaled_dot_product_attention": Lowering.attention,
+    "cat": Lowering.concat,
 }

@@ -136,6 +136,8 @@ class Network(nn.Module):
         names = [name for name, first in self.groups.items() if first == group]
         if topology.output.name in names or not all(name in topology.by_name for name in names):
             return False
+        if group in topology.wide or group in topology.constants:
+            return False
         nodes = [n for name in names for n in (topology.by_name[name], *topology.readers[name])]
         ops = {node.op for node in nodes if topology.type_of(node) != "float"}
         capped = any(topology.by_name[name].activation in CEILINGS for name in names)

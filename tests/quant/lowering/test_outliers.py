@@ -10,7 +10,7 @@ from clipdiet.calibration.ranges import calibrate
 from clipdiet.quant.graph import Input
 from clipdiet.quant.lowering import outliers
 from clipdiet.quant.lowering.pooled_token import only_the_pooled_token
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 
 WIDTH, LENGTH = 16, 6
 TOKENS = (Input("tokens", (1, LENGTH, WIDTH)),)

@@ -9,7 +9,7 @@ from clipdiet.distill.student.architectures import image_network
 from clipdiet.errors import InputError
 from clipdiet.quant.lowering import rules
 from clipdiet.quant.lowering.reshapes import Unsupported
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from tests.operators import PORT, Around
 
 
@@ -89,6 +89,6 @@ def test_an_argument_that_is_not_understood_is_refused_by_name(operator, named):
 
 
 def test_a_new_rule_cannot_ignore_an_argument(monkeypatch):
-    monkeypatch.setitem(rules._RULES, "leaky_relu", lambda _, call, arguments: arguments["input"])
+    monkeypatch.setitem(rules.RULES, "leaky_relu", lambda _, call, arguments: arguments["input"])
     with pytest.raises(Unsupported, match=r"leaky_relu with negative_slope=0\.2"):
         lower(Around(lambda x, gain: F.leaky_relu(x, 0.2)), PORT)

@@ -11,7 +11,7 @@ from clipdiet.distill.presets import PRESETS
 from clipdiet.distill.student.architectures import ImageTower, image_network
 from clipdiet.distill.student.student import Student, head_of
 from clipdiet.quant.graph import Graph
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.qat.network import Network, pixel_input
 from clipdiet.quant.towers import Towers
 from clipdiet.runtime import load_pixels
@@ -21,6 +21,7 @@ from clipdiet.runtime.model import text_feeds
 from tests.operators import PORT, in_every_format, small_pixels
 
 BACKBONE = PRESETS["tiny"].backbone
+PLAIN_BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +29,7 @@ def pixels(sample_photos):
     return small_pixels(sample_photos)
 
 
+@pytest.mark.parametrize("integer", [False, True])
 @pytest.mark.parametrize(
     ("backbone", "options"),
     [
@@ -42,7 +44,7 @@ def pixels(sample_photos):
 )
 @torch.no_grad()
 def test_a_backbone_lowers_and_every_format_computes_the_simulation(
-    backbone, options, pixels, tmp_path
+    backbone, options, integer, pixels, tmp_path
 ):
     torch.manual_seed(0)
     module = ImageTower(timm.create_model(backbone, num_classes=0, **options), 32)
@@ -50,12 +52,16 @@ def test_a_backbone_lowers_and_every_format_computes_the_simulation(
     for layer in module.modules():
         layer.momentum = 1
     module(batch["pixels"].permute(0, 3, 1, 2))  # Batch norm takes its statistics.
-    network, exact = lower(module, PORT), module(batch["pixels"].permute(0, 3, 1, 2))
+    network, exact = (
+        lower(module, PORT, integer=integer),
+        module(batch["pixels"].permute(0, 3, 1, 2)),
+    )
     torch.testing.assert_close(network(batch), exact, atol=5e-3, rtol=0)
     equalize(network, [batch])
     torch.testing.assert_close(network(batch), exact, atol=5e-3, rtol=0)
     calibrate(network, [batch])
     graph = network.to_graph()
+    assert not (integer and graph.float_operators)
     assert all(
         graph.affines[n.name].scale * 255 <= 6
         for n in graph.topology.nodes
@@ -81,7 +87,7 @@ def test_layers_of_16_bits_in_every_format(name, pixels, starter, tmp_path):
         network, batches = tower.network, tower.batches(*starter.tokenizer(texts))
         feeds = list(text_feeds(texts, starter.tokenizer, towers.embeddings))
     else:
-        network, batches = image_network(BACKBONE, 64, 32), [pixel_input(pixels)]
+        network, batches = image_network(PLAIN_BACKBONE, 64, 32), [pixel_input(pixels)]
         feeds = [{"pixels": photo[None]} for photo in pixels[:3]]
     observed, errors = observe(network, batches), []
     allowed = [
