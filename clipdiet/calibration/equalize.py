@@ -13,6 +13,7 @@ from torch import Tensor
 from clipdiet.calibration.samples import Batches
 from clipdiet.quant.graph import CEILINGS, Node, Topology
 from clipdiet.quant.ops import HOMOGENEOUS
+from clipdiet.quant.qat.layers import Conv
 from clipdiet.quant.qat.network import Network
 
 
@@ -23,49 +24,45 @@ def equalize(network: Network, batches: Batches, *, strength: float = 0.5) -> No
     A channel is divided by a factor where it is made, and multiplied by it where it is read.
     `strength` is SmoothQuant's alpha: the share of the unevenness that moves into the weights.
     """
-    topology, constants = network.topology, network.constants
-    gains = {n.name: n for n in topology.nodes if n.op == "mul" and n.inputs[1] in constants}
-    # A product with a constant ends one stream of channels and starts another.
-    ends = tuple(replace(n, op="conv") if n.name in gains else n for n in topology.nodes)
-    streams = replace(topology, nodes=ends).groups(*HOMOGENEOUS)
-    pinned = {streams[name] for name in _pinned(topology, gains)}
-    # Attention's output has the channels of its values, though what lies between them has not.
-    for node in topology.nodes:
-        if node.channels_of:
-            streams[node.name] = streams[node.channels_of] = f"the channels of {node.channels_of}"
-    names = [name for name in topology.by_name if streams[name] not in pinned]
+    found = streams(network)
+    names = [node.name for members in found for node in members]
     peaks: dict[str, Tensor] = {}
     with network.unrounded():
         for batch in batches:
             for name, x in network.compute(batch, names).items():
                 peak = x.abs().amax((0, 1, 2))
                 peaks[name] = peak.maximum(peaks.get(name, peak))
-
-    for stream in dict.fromkeys(streams[name] for name in names):
-        members = [topology.by_name[name] for name in names if streams[name] == stream]
-        _rescale(network, members, peaks, gains, strength)
+    for members in found:
+        divide_channels(network, members, _factors(network, members, peaks, strength))
 
 
-def _rescale(
-    network: Network,
-    members: list[Node],
-    peaks: Mapping[str, Tensor],
-    gains: Container[str],
-    strength: float,
-) -> None:
-    """Even out one stream of values that share their channels. `peaks` are [channels] a value."""
-    topology = network.topology
-    peak = _relative(torch.stack([peaks[node.name] for node in members]))
-    readers = [reader for node in members for reader in topology.readers[node.name]]
-    convs = [network.conv(reader.name) for reader in readers if reader.op == "conv"]
-    # A depthwise reader has a scale for each channel and absorbs any factor. A dense one does
-    # not, and shares the unevenness with the activation.
-    columns = [_relative(c.weight.abs().amax((2, 3))) for c in convs if not c.node.depthwise]
-    factor = peak
-    if columns:
-        column = torch.stack(columns).amax(0)
-        factor = (peak / column).sqrt() * (peak * column) ** (strength - 0.5)
-    factor = factor / factor.median()
+def streams(network: Network) -> list[list[Node]]:
+    """The sets of values that share their channels, of which each may be divided by any factor."""
+    topology, gains = network.topology, _gains(network)
+    # A product with a constant ends one stream of channels and starts another.
+    ends = tuple(replace(n, op="conv") if n.name in gains else n for n in topology.nodes)
+    stream_of = replace(topology, nodes=ends).groups(*HOMOGENEOUS)
+    pinned = {stream_of[name] for name in _pinned(topology, gains)}
+    # Attention's output has the channels of its values, though what lies between them has not.
+    for node in topology.nodes:
+        if source := node.channels_of:
+            stream_of[node.name] = stream_of[source] = f"the channels of {source}"
+    members: dict[str, list[Node]] = {}
+    for node in topology.nodes:
+        if stream_of[node.name] not in pinned:
+            members.setdefault(stream_of[node.name], []).append(node)
+    return list(members.values())
+
+
+def reading_convs(network: Network, members: list[Node]) -> list[Conv]:
+    readers = (reader for node in members for reader in network.topology.readers[node.name])
+    return [network.conv(reader.name) for reader in readers if reader.op == "conv"]
+
+
+@torch.no_grad()
+def divide_channels(network: Network, members: list[Node], factor: Tensor) -> None:
+    """Divide a stream's channels by `factor` where they are made, and undo that where read."""
+    gains = _gains(network)
     for node in members:
         if node.op == "conv":
             conv = network.conv(node.name)
@@ -73,12 +70,34 @@ def _rescale(
         elif node.op == "layer_norm" or node.name in gains:
             for name in node.inputs[1:]:
                 network.constant(name).gain.div_(factor)
-    for conv in convs:
+    for conv in reading_convs(network, members):
         shape = (-1, 1, 1, 1) if conv.node.depthwise else (1, -1, 1, 1)
         conv.assign(conv.weight * factor.view(shape), conv.bias)
-    for reader in readers:
-        if reader.name in gains:
-            network.constant(reader.inputs[1]).gain.mul_(factor)
+    for node in members:
+        for reader in network.topology.readers[node.name]:
+            if reader.name in gains:
+                network.constant(reader.inputs[1]).gain.mul_(factor)
+
+
+def _gains(network: Network) -> set[str]:
+    """The products with a constant."""
+    nodes = network.topology.nodes
+    return {node.name for node in nodes if node.op == "mul" and node.inputs[1] in network.constants}
+
+
+def _factors(
+    network: Network, members: list[Node], peaks: Mapping[str, Tensor], strength: float
+) -> Tensor:
+    """Those that even out one stream. `peaks` are [channels] for each value."""
+    peak = _relative(torch.stack([peaks[node.name] for node in members]))
+    # A depthwise reader has a scale for each channel and absorbs any factor. A dense one does
+    # not, and shares the unevenness with the activation.
+    dense = [conv for conv in reading_convs(network, members) if not conv.node.depthwise]
+    factor = peak
+    if dense:
+        column = torch.stack([_relative(conv.weight.abs().amax((2, 3))) for conv in dense]).amax(0)
+        factor = (peak / column).sqrt() * (peak * column) ** (strength - 0.5)
+    return factor / factor.median()
 
 
 def _pinned(topology: Topology, gains: Container[str]) -> Iterator[str]:

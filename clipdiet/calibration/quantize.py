@@ -7,37 +7,44 @@ from collections.abc import Container
 from copy import deepcopy
 
 import torch
-from torch.nn import functional as F
 
 from clipdiet.calibration import Method, ranges
 from clipdiet.calibration.equalize import equalize
 from clipdiet.calibration.gptq import round_weights
+from clipdiet.calibration.rebalance import rebalance
 from clipdiet.calibration.samples import Batches
 from clipdiet.calibration.search import Aim, search
-from clipdiet.calibration.sensitivity import sensitivity
+from clipdiet.calibration.sensitivity import error_against_now, sensitivity
 from clipdiet.data.folders import spread
 from clipdiet.quant.qat.network import Network
 
 # A layer needs 16 bits if it has this share of all the layers' errors.
 _SENSITIVE = 0.05
+_METHODS: tuple[Method, ...] = "mse", "percentile"
 
 
 def quantize(network: Network, batches: Batches) -> None:
-    """Quantize a float network: equalise its channels, round its weights, and choose ranges."""
+    """Quantize a float network: even out its channels, round its weights, and choose ranges."""
     equalize(network, batches)
+    rebalance(network, spread(batches, 4))
     round_weights(network, batches)
-    ranges.calibrate(network, batches)
+    observed = ranges.observe(network, batches)
+    error = error_against_now(network, spread(batches, 4))
+
+    def error_of(method: Method) -> float:
+        ranges.apply(network, observed, method)
+        return error(network)
+
+    ranges.apply(network, observed, min(_METHODS, key=error_of))
 
 
 @torch.no_grad()
 def quantize_to_floor(network: Network, batches: Batches, aim: Aim, tower: str) -> None:
     """As `quantize`. Where that falls below the floor, the settings are searched as a teacher's."""
     before = deepcopy(network.state_dict())
-    with network.unrounded():
-        wanted = torch.cat([network(batch) for batch in spread(batches, 4)])
+    error = error_against_now(network, spread(batches, 4))
     quantize(network, batches)
-    found = torch.cat([network(batch) for batch in spread(batches, 4)])
-    if F.cosine_similarity(found, wanted).mean() < aim.floor:
+    if 1 - error(network) < aim.floor:
         network.load_state_dict(before)
         search(network, batches, aim, f"Searching the {tower} tower")
 

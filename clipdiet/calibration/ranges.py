@@ -9,7 +9,7 @@ from scipy import stats
 
 from clipdiet.calibration import Method
 from clipdiet.calibration.samples import Batches
-from clipdiet.quant.graph import Affine
+from clipdiet.quant.graph import CEILINGS, Affine, Topology
 from clipdiet.quant.qat.network import Network
 
 Range = tuple[float, float]
@@ -19,6 +19,8 @@ Histogram = tuple[NDArray[np.float64], NDArray[np.float64]]
 _BINS = 2048
 _TAIL = 1e-5
 _SLACK = 1.1
+# A sample has few values of a pooled layer, and an unusual picture lies far outside them.
+_HEADROOM = 1.5
 
 
 def calibrate(network: Network, batches: Batches, method: Method = "mse") -> None:
@@ -58,7 +60,7 @@ def set_ranges(network: Network, limits: Mapping[str, Range], wide: Container[st
             continue
         low, high = limits[group]
         largest = max(-low, high, 1e-6)
-        if group in wide:
+        if group in wide or name in network.topology.wide:
             network.set_affine(name, Affine.wide(largest / 2**14))
         elif name == "tokens":  # The table is int8 about 0.
             network.set_affine(name, Affine(2 * largest / 255, 128))
@@ -76,11 +78,28 @@ def _shared(
     network: Network, observed: Mapping[str, Histogram], method: Method, wide: Container[str] = ()
 ) -> dict[str, Range]:
     """Each value's range, which is that of its whole group."""
-    ranges = {
-        name: (_min_max if network.groups[name] in wide else _METHODS[method])(*seen)
-        for name, seen in observed.items()
-    }
+    whole = network.topology.wide | network.topology.constants
+    pooled = _squeezed(network.topology)
+    ranges = {}
+    for name, seen in observed.items():
+        if name in pooled:
+            low, high = _min_max(*seen)
+            ranges[name] = _HEADROOM * low, _HEADROOM * high
+        else:
+            uncut = network.groups[name] in wide or name in whole
+            ranges[name] = (_min_max if uncut else _METHODS[method])(*seen)
     return _by_group(network, ranges)
+
+
+def _squeezed(topology: Topology) -> set[str]:
+    """The values of squeeze-and-excitation: one number a channel, which then scales a whole map."""
+    found: set[str] = set()
+    for node in reversed(topology.nodes):
+        readers = topology.readers[node.name]
+        scales_a_map = any(r.name in found or r.shape[:2] != (1, 1) for r in readers)
+        if node.shape[:2] == (1, 1) and node.op in ("mean", "conv") and scales_a_map:
+            found.add(node.name)
+    return found - {node.name for node in topology.nodes if node.activation in CEILINGS}
 
 
 def _by_group(network: Network, ranges: Mapping[str, Range]) -> dict[str, Range]:

@@ -4,19 +4,16 @@ First comes the strength of the smoothing, then each range, and last, if the tow
 is still too far from its float self, 16 bits for its most sensitive layers.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from clipdiet import progress
 from clipdiet.calibration import ranges
 from clipdiet.calibration.equalize import equalize
 from clipdiet.calibration.gptq import round_weights
 from clipdiet.calibration.samples import Batches
+from clipdiet.calibration.sensitivity import error_against_now
 from clipdiet.calibration.weighted_ranges import WeightedRange, weighted_ranges
 from clipdiet.quant.qat.network import Network
 
@@ -55,13 +52,14 @@ def search(network: Network, batches: Batches, aim: Aim, title: str) -> Choice:
     """Quantize a float `network` in place. The first of `batches` is kept to compare on."""
     checked, *fitted = _at_least_two(batches)
     trial = {name: x[:_TRIAL_SAMPLES] for name, x in fitted[0].items()}
-    error, trial_error = _error(network, checked), _error(network, trial)
+    error, trial_error = (error_against_now(network, [batch]) for batch in (checked, trial))
 
     def error_at(strength: float) -> float:
         candidate = deepcopy(network)
         equalize(candidate, [trial], strength=strength)
-        found = weighted_ranges(candidate, [trial], ranges.extremes(candidate, [trial]), advance)
-        ranges.set_ranges(candidate, {group: own.limits for group, own in found.items()})
+        extremes = ranges.extremes(candidate, [trial])
+        found = weighted_ranges(candidate, [trial], extremes, advance)
+        ranges.set_ranges(candidate, extremes | {group: own.limits for group, own in found.items()})
         of_activations = sum(own.error for own in found.values())
         advance(3)
         return of_activations + _LEFT_BY_GPTQ * (trial_error(candidate) - of_activations)
@@ -78,10 +76,8 @@ def search(network: Network, batches: Batches, aim: Aim, title: str) -> Choice:
         found = weighted_ranges(network, fitted, extremes, lambda steps: advance(3 * steps))
 
     def widen(wide: tuple[str, ...]) -> None:
-        limits = {
-            group: extremes[group] if group in wide else found[group].limits for group in found
-        }
-        ranges.set_ranges(network, limits, wide)
+        narrow = {group: own.limits for group, own in found.items() if group not in wide}
+        ranges.set_ranges(network, extremes | narrow, wide)
 
     candidates = _most_sensitive(network, found, aim)
     choices = []
@@ -93,18 +89,6 @@ def search(network: Network, batches: Batches, aim: Aim, title: str) -> Choice:
     best = min(choices, key=lambda choice: choice.error)
     widen(best.wide)
     return best
-
-
-def _error(network: Network, batch: Mapping[str, Tensor]) -> Callable[[Network], float]:
-    """A function that gives a candidate's mean 1 - cosine with the float `network` as it is now."""
-    with network.unrounded():
-        wanted = network(batch)
-
-    @torch.no_grad()
-    def error(candidate: Network) -> float:
-        return float(1 - F.cosine_similarity(candidate(batch), wanted).mean())
-
-    return error
 
 
 def _at_least_two(batches: Batches) -> Batches:

@@ -1,7 +1,8 @@
 """Which activations lose most to 8 bits, and which overflow their ranges."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch.nn import functional as F
 
 from clipdiet.calibration.samples import Batches
 from clipdiet.quant.qat.network import Network
+
+# A backward pass holds every activation of so many samples.
+_AT_ONCE = 2
 
 Change = Callable[[str, Tensor], Tensor]
 """Given a value's name and the value, it says what goes on in its place."""
@@ -35,6 +39,19 @@ def _error(network: Network, batches: Batches) -> Callable[[Change], float]:
     return lambda change: float(1 - F.cosine_similarity(embed(change), unrounded).mean())
 
 
+def error_against_now(network: Network, batches: Batches) -> Callable[[Network], float]:
+    """A function that gives a candidate's mean 1 - cosine with the float `network` as it is now."""
+    with network.unrounded():
+        wanted = torch.cat([network(batch) for batch in batches])
+
+    @torch.no_grad()
+    def error(candidate: Network) -> float:
+        found = torch.cat([candidate(batch) for batch in batches])
+        return float(1 - F.cosine_similarity(found, wanted).mean())
+
+    return error
+
+
 def sensitivity(network: Network, batches: Batches) -> list[LayerSensitivity]:
     """The embedding error of rounding each activation alone, worst first."""
     error = _error(network, batches)
@@ -50,6 +67,36 @@ def sensitivity(network: Network, batches: Batches) -> list[LayerSensitivity]:
 
         layers.append(LayerSensitivity(group, error(rounded)))
     return sorted(layers, key=lambda layer: -layer.value)
+
+
+def watch_gradients(
+    network: Network,
+    batch: Mapping[str, Tensor],
+    watch: Callable[[str, Tensor, Tensor], None],
+    generator: torch.Generator,
+) -> int:
+    """Give `watch` each value's name, the value, and the gradient of the embedding by it.
+
+    That is the gradient along a random direction, along which a change is in the mean as large as
+    the whole change. Returns the number of samples.
+    """
+    output = network.topology.output.name
+
+    def watched(name: str, x: Tensor) -> Tensor:
+        if x.requires_grad and name not in network.constants:
+            x.register_hook(partial(watch, name, x.detach()))
+        return x
+
+    samples = 0
+    for parts in zip(*(x.split(_AT_ONCE) for x in batch.values()), strict=True):
+        given = [x.detach().requires_grad_() for x in parts]
+        with network.unrounded(), torch.enable_grad():
+            values = network.compute(dict(zip(batch, given, strict=True)), [output], watched)
+            embedding = F.normalize(values[output].flatten(1))
+            direction = torch.randn(embedding.shape, generator=generator)
+            torch.autograd.grad(embedding, given[0], direction)
+        samples += len(embedding)
+    return samples
 
 
 def clipping(network: Network, batches: Batches) -> tuple[float, list[LayerSensitivity]]:

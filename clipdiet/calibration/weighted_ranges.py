@@ -6,20 +6,17 @@ error is weighted by the gradient of the embedding, which one backward pass give
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from clipdiet.calibration.ranges import Range
 from clipdiet.calibration.samples import Batches
+from clipdiet.calibration.sensitivity import watch_gradients
 from clipdiet.quant.qat.network import Network
 
 # The shares of its extremes that a range may end at.
 _SHARES = torch.linspace(0.25, 1, 16)
-# A backward pass holds every activation of so many samples.
-_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
@@ -68,27 +65,20 @@ def weighted_ranges(
     extremes: Mapping[str, Range],
     advance: Callable[[int], None],
 ) -> dict[str, WeightedRange]:
-    """The best range of each group within its `extremes`. `advance` is called after each batch."""
-    costs = {group: _Costs(limits) for group, limits in extremes.items()}
-    output = network.topology.output.name
-    generator = torch.Generator().manual_seed(0)
+    """The best range of each 8-bit activation within its `extremes`, by group.
 
-    def watched(name: str, x: Tensor) -> Tensor:
+    `advance` is called after each batch.
+    """
+    whole = network.topology.wide | network.topology.constants
+    costs = {group: _Costs(limits) for group, limits in extremes.items() if group not in whole}
+
+    def add(name: str, x: Tensor, gradient: Tensor) -> None:
         group = network.groups.get(name)
-        if group in costs and x.requires_grad and not network.topology.by_name[name].traits.copies:
-            x.register_hook(partial(costs[group].add, x.detach()))
-        return x
+        if group in costs and not network.topology.by_name[name].traits.copies:
+            costs[group].add(x, gradient)
 
-    samples = 0
+    samples, generator = 0, torch.Generator().manual_seed(0)
     for batch in batches:
-        for parts in zip(*(x.split(_AT_ONCE) for x in batch.values()), strict=True):
-            given = [x.detach().requires_grad_() for x in parts]
-            with network.unrounded(), torch.enable_grad():
-                values = network.compute(dict(zip(batch, given, strict=True)), [output], watched)
-                embedding = F.normalize(values[output].flatten(1))
-                # In the mean, a change along a random direction is as large as the whole change.
-                direction = torch.randn(embedding.shape, generator=generator)
-                torch.autograd.grad(embedding, given[0], direction)
-            samples += len(embedding)
+        samples += watch_gradients(network, batch, add, generator)
         advance(1)
     return {group: own.best(samples) for group, own in costs.items()}

@@ -5,11 +5,12 @@ from torch import nn
 from clipdiet.calibration.equalize import equalize
 from clipdiet.calibration.gptq import round_weights
 from clipdiet.calibration.ranges import calibrate
+from clipdiet.calibration.rebalance import rebalance
 from clipdiet.calibration.sensitivity import clipping, sensitivity
 from clipdiet.distill.presets import PRESETS
 from clipdiet.distill.student.architectures import image_network
 from clipdiet.quant.graph import Input
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.qat.network import pixel_input
 from clipdiet.runtime import load_pixels
 
@@ -29,6 +30,7 @@ def test_preparing_the_weights_changes_nothing_in_float_and_much_in_int8(sample_
     calibrate(network, batches)
     plain = (run() - exact).norm()
     equalize(network, batches)
+    rebalance(network, batches)
     with network.unrounded():
         torch.testing.assert_close(run(), exact, atol=1e-4, rtol=0)
     round_weights(network, batches)
