@@ -46,7 +46,8 @@ cd_status cd_resize_with(cd_filter filter, const uint8_t *pixels, int width, int
 
 typedef struct cd_text cd_text;
 
-/* Reads a bundle's tokenizer.bin, tokens.i8 and token_rows.u16. Threads may share the result. */
+/* Reads a bundle's tokenizer.bin and tokens.i8, and any token_rows.u16 and words.txt. Threads may
+ * share the result. */
 cd_status cd_text_open_any(const char *bundle, cd_text **text);
 /* The same, for buffers of CD_CONTEXT: any text input but CLIP's own gives CD_VERSION. */
 cd_status cd_text_open(const char *bundle, cd_text **text);

@@ -108,14 +108,17 @@ static cd_status parse(cd_text *text, uint32_t newest) {
     return check_rows(text);
 }
 
+static cd_status read_if_there(const char *bundle, const char *name, cd_bytes *bytes) {
+    cd_status status = cd_read_file(bundle, name, bytes);
+    return status == CD_IO && errno == ENOENT ? CD_OK : status;
+}
+
 static cd_status open_text(const char *bundle, uint32_t newest, cd_text **opened) {
     cd_text *text = calloc(1, sizeof *text);
     cd_status status = text ? cd_read_file(bundle, "tokenizer.bin", &text->tables) : CD_MEMORY;
     if (!status) status = cd_map_file(bundle, "tokens.i8", &text->embeddings);
-    if (!status) {
-        status = cd_read_file(bundle, "token_rows.u16", &text->rows);
-        if (status == CD_IO && errno == ENOENT) status = CD_OK;
-    }
+    if (!status) status = read_if_there(bundle, "token_rows.u16", &text->rows);
+    if (!status) status = read_if_there(bundle, "words.txt", &text->words);
     if (!status) status = parse(text, newest);
     if (status) cd_text_close(text);
     *opened = status ? NULL : text;
@@ -132,6 +135,7 @@ void cd_text_close(cd_text *text) {
     if (!text) return;
     free(text->tables.data);
     free(text->rows.data);
+    free(text->words.data);
     cd_unmap(text->embeddings);
     free(text);
 }

@@ -12,6 +12,7 @@ enum { CD_LOWERS = 1, CD_TIDIES_SPACES = 2 };
 struct cd_text {
     cd_bytes tables, embeddings;
     cd_bytes rows; /* each token's row of `embeddings`, or nothing if each has its own */
+    cd_bytes words; /* words.txt, or nothing if typos stay */
     size_t width;
     uint32_t version, kind, flags, length, pad, start, end;
     uint32_t vocabulary, merges, classes, replacements, characters, added_size;
@@ -25,5 +26,9 @@ struct cd_text {
     const uint32_t *added;         /* for each, longest first: its id, length and code points */
     const uint32_t *byte_ids;      /* [256] */
 };
+
+/* Write a run of letters to `mended`, or the word of `words` that it is a typo of, which is at most
+ * one longer. Returns the length. */
+size_t cd_mend_word(cd_bytes words, const uint32_t *points, size_t count, uint32_t *mended);
 
 #endif

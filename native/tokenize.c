@@ -2,6 +2,7 @@
 #include "text.h"
 
 #define MOST_CHARACTERS 10000
+#define MOST_MENDED 77 /* a text's first words. Later ones are past the last token */
 #define END_OF_WORD 256 /* added to the id of a word's last byte */
 #define CAPITAL_SIGMA 0x3A3
 #define FINAL_SIGMA 0x3C2
@@ -87,6 +88,21 @@ static size_t clean(const cd_text *text, const char *utf8, uint32_t *points) {
     size_t count = replace_characters(text, (const uint8_t *)utf8, points);
     if (text->flags & CD_LOWERS) lower_sigmas(text, points, count);
     return text->flags & CD_TIDIES_SPACES ? tidy_spaces(text, points, count) : count;
+}
+
+/* Copy `points` to `mended`, with the typos mended. Each may add a point. Returns their number. */
+static size_t mend(const cd_text *text, const uint32_t *points, size_t count, uint32_t *mended) {
+    size_t length = 0, words = text->words.size ? 0 : MOST_MENDED;
+    for (size_t at = 0; at < count;) {
+        size_t span = 0;
+        while (words < MOST_MENDED && at + span < count &&
+               class_of(text, points[at + span]) == LETTER)
+            span++;
+        if (!span) mended[length++] = points[at++];
+        else length += cd_mend_word(text->words, points + at, span, mended + length), words++;
+        at += span;
+    }
+    return length;
 }
 
 /* Note in the first of two pieces what they merge to. Its rank is CD_NO_TOKEN if they do not. */
@@ -224,10 +240,15 @@ static int fill_ids(const cd_text *text, const uint32_t *points, size_t count, p
 int cd_tokenize(const cd_text *text, const char *utf8, int32_t *ids) {
     size_t bytes = strlen(utf8), most = 3 * (bytes < MOST_CHARACTERS ? bytes : MOST_CHARACTERS);
     uint32_t *points = cd_allocate(most, sizeof *points);
-    piece *pieces = cd_allocate(4 * most, sizeof *pieces);
+    uint32_t *mended = cd_allocate(most + MOST_MENDED, sizeof *mended);
+    piece *pieces = cd_allocate(4 * (most + MOST_MENDED), sizeof *pieces);
     int length = -1;
-    if (points && pieces) length = fill_ids(text, points, clean(text, utf8, points), pieces, ids);
+    if (points && mended && pieces) {
+        size_t count = mend(text, points, clean(text, utf8, points), mended);
+        length = fill_ids(text, mended, count, pieces, ids);
+    }
     free(points);
+    free(mended);
     free(pieces);
     return length;
 }

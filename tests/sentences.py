@@ -13,6 +13,8 @@ AWKWARD = [
     "non\u00a0breaking\u2003space\r\nand ½ of x²",
     "supercalifragilisticexpialidocious" * 30,
     "one two three " * 100,
+    "Piza, a recipt; 2screnshots'red kittne-girafe ketlé qzxjvw",
+    "a " * 70 + "piza " * 12,
 ]
 # Text that only Python cleans.
 REPAIRED = [

@@ -12,6 +12,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from clipdiet.runtime.spelling import Speller
+
 CONTEXT_LENGTH = 77
 # 75 tokens never take this many characters of ordinary text, and cleaning takes time.
 MAX_CHARACTERS = 10_000
@@ -58,9 +60,10 @@ def clean(text: str, spec: TextSpec = CLIP_TEXT) -> str:
 class Tokenizer:
     """Cleans sentences and splits them into ids. A long one is cut, and keeps its end token."""
 
-    def __init__(self, definition: str, spec: TextSpec = CLIP_TEXT) -> None:
-        """`definition` is the text of a `tokenizer.json`."""
+    def __init__(self, definition: str, spec: TextSpec = CLIP_TEXT, words: str = "") -> None:
+        """`definition` is the text of a `tokenizer.json`, and `words` that of any `words.txt`."""
         self.spec = spec
+        self._speller = Speller(words) if words else None
         loaded: Any = tokenizers.Tokenizer.from_str(definition)
         # Version 1 encodes only once compiled. Version 0, which transformers needs, at once.
         self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
@@ -69,7 +72,7 @@ class Tokenizer:
         """All the ids of a sentence, with the markers, and neither cut nor padded."""
         # The library refuses a lone surrogate, and not every spec repairs one.
         cleaned = _SURROGATE.sub("\ufffd", clean(text, self.spec))
-        return self._tokenizer.encode(cleaned).ids
+        return self._tokenizer.encode(self._speller.mend(cleaned) if self._speller else cleaned).ids
 
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Tokenize into padded ids [n, length] and lengths [n].
@@ -93,6 +96,8 @@ class Vocabulary:
     definition: str
     """The text of a `tokenizer.json`."""
     spec: TextSpec = CLIP_TEXT
+    words: str = ""
+    """The text of a `words.txt`, by which typos are mended. Without one they stay."""
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.definition, self.spec)
+        return Tokenizer(self.definition, self.spec, self.words)

@@ -2,6 +2,7 @@
 
 import { InferenceSession, Tensor } from "./node_modules/onnxruntime-web/dist/ort.wasm.bundle.min.mjs";
 import { encoder } from "./codebook.js";
+import { speller } from "./spelling.js";
 import { CLIP_TEXT, tokenizer } from "./tokens.js";
 
 const BATCH = 16384; // Codes a run of lookup.onnx, which takes 20 times their size in memory.
@@ -32,7 +33,8 @@ export async function openBundle(folder) {
     throw new Error(`This page cannot follow the bundle's ${definition.model.type} tokenizer.`);
   const image = await session("image.onnx"), text = await session("text.onnx");
   const lookup = await session("lookup.onnx");
-  const tokenize = tokenizer(definition, spec);
+  const words = "words.txt" in manifest.files ? await (await read("words.txt")).text() : "";
+  const tokenize = tokenizer(definition, spec, speller(words));
   const table = new Int8Array(await bytes("tokens.i8")), width = manifest.text.inputs[0].shape[2];
   const rows = "token_rows.u16" in manifest.files ? new Uint16Array(await bytes("token_rows.u16")) : null;
   const encode = encoder(await bytes("codebook.bin"), await bytes("codebook.u8"));

@@ -74,7 +74,7 @@ function markers({ cls, sep, single }) {
 }
 
 /** From the contents of tokenizer.json, a function from a sentence to its ids, without padding. */
-export function tokenizer({ model, added_tokens, post_processor }, spec) {
+export function tokenizer({ model, added_tokens, post_processor }, spec, mend = (text) => text) {
   const ids = new Map(Object.entries(model.vocab));
   const ranks = new Map(model.merges.map((pair, rank) => [[pair].flat().join(" "), rank]));
   const words = model.byte_fallback ? gemmaWords : clipWords;
@@ -84,7 +84,7 @@ export function tokenizer({ model, added_tokens, post_processor }, spec) {
 
   return (text) => {
     // Every second part is an added token, which stays whole.
-    const body = clean(text, spec).split(added)
+    const body = mend(clean(text, spec)).split(added)
       .flatMap((part, i) => (i % 2 ? part : words(part, ids).flatMap((symbols) => merge(symbols, ranks))));
     return [...[...start, ...body].slice(0, spec.length - 1), end].map((piece) => ids.get(piece));
   };

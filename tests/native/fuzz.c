@@ -83,7 +83,7 @@ static cd_status put(const char *folder, const char *name, cd_bytes bytes) {
 }
 
 static bool use_text(const char *folder) {
-    char sentence[64] = "It's a d\xC3\xA9j\xC3\xA0 vu<eos> dog";
+    char sentence[64] = "It's a d\xC3\xA9j\xC3\xA0 vu<eos> dog piza";
     for (size_t i = strlen(sentence); i + 1 < sizeof sentence; i++)
         sentence[i] = (char)(1 + below(255));
     cd_text *text;

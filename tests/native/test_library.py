@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from clipdiet.distill.corpus.names import common_names, misspelt
 from clipdiet.errors import InputError
 from clipdiet.quant.towers import Towers
 from clipdiet.runtime import Index, Updates, load_pixels
@@ -112,6 +113,17 @@ def test_any_plain_text_is_split_as_in_python(library, starter):
     check()
 
 
+def test_typos_are_mended_as_in_python(library, starter):
+    library.call("text", STARTER)
+    names = common_names()[::9]
+    typed = [misspelt(name, seed=7) for name in names]
+    found = [tokenize(library, text) for text in typed]
+    assert found == [python_ids(starter, text) for text in typed]
+    assert (
+        np.mean([ids == python_ids(starter, x) for ids, x in zip(found, names, strict=True)]) > 0.8
+    )
+
+
 def test_bytes_that_are_not_utf_8_become_the_replacement_character(library, starter):
     library.call("text", STARTER)
     for broken in (b"\xff", b"\xe2\x82", b"\xed\xa0\x80", b"\xe0\x80\x80"):
@@ -167,6 +179,7 @@ def test_fuzzed_files_break_no_loader(codebook, tmp_path, small_limits, pytestco
     (seed / "tokenizer.bin").write_bytes(body + struct.pack("<I", zlib.crc32(body)))
     (seed / "tokens.i8").write_bytes(bytes(100 * 4))
     (seed / "token_rows.u16").write_bytes((np.arange(517, dtype="<u2") % 100).tobytes())
+    (seed / "words.txt").write_text("dog\npizza\npita\npi\n")
     work.mkdir()
     command = [*program("c-sanitized", "fuzz.c"), seed, work, pytestconfig.getoption("fuzz_rounds")]
     opened, refused = map(
