@@ -26,9 +26,11 @@ _HOW_TO_NAME = (
 class Sentence:
     text: str
     twin: str | None = None
-    """The English sentence that it translates, whose embedding it is taught."""
+    """The sentence whose embedding it is taught: the English one, or another wording."""
     language: str | None = None
     """An ISO 639-1 code, if the table gives one."""
+    always_trains: bool = False
+    """Whether it must not be kept for validation, since nothing else teaches what it means."""
 
 
 @dataclass(frozen=True)

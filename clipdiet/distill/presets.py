@@ -24,12 +24,24 @@ class Preset:
     backbone: str
     image_size: int
     text: TextShape
+    classifier: str | None = None
+    """A timm classifier of ImageNet's classes, which is a second teacher."""
     backbone_depth: float = 1.0
 
 
 PRESETS: dict[PresetName, Preset] = {
-    "tiny": Preset("mobilenetv4_conv_small.e2400_r224_in1k", 224, TextShape(23_000, 96, 144, 896)),
-    "small": Preset("vit_small_patch14_dinov2.lvd142m", 126, TextShape(28_000, 160, 192, 1024)),
+    "tiny": Preset(
+        backbone="mobilenetv3_large_100.ra_in1k",
+        image_size=224,
+        text=TextShape(13_200, 64, 128, 512),
+        classifier="mobilenetv3_large_100.ra_in1k",
+    ),
+    "small": Preset(
+        backbone="vit_small_patch14_dinov2.lvd142m",
+        image_size=126,
+        text=TextShape(28_000, 160, 192, 1024),
+        classifier="vit_small_patch16_224.augreg_in21k",
+    ),
 }
 # `full` has the teacher's two towers, and `base` the teacher's image tower with this.
 BASE_TEXT = TextShape(48_000, 256, 192, 1024)

@@ -1,7 +1,7 @@
 """What a run does, as a dataclass that a TOML file overrides field by field."""
 
 import tomllib
-from dataclasses import asdict, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,8 +40,10 @@ class Losses:
 
     match: Weight = 1.5
     text_match: Weight = 4.5
-    visible_match: Weight = field(default=8.0, repr=False)
-    """Only `base` has this loss."""
+    visible_match: Weight = 8.0
+    """Only a new text tower has this loss."""
+    prototypes: Weight = 0.5
+    """Only a new image tower has this one."""
     ranking: Weight = 1.0
     pairs: Weight = 2.0
     relation: Weight = 0.0
@@ -66,6 +68,8 @@ class Losses:
 class Augment:
     """How many other views of each photo and wordings of each text to make, and how."""
 
+    copies: Annotated[int, Field(ge=0, le=100)] = 0
+    """Views as another camera would take them. They need no teacher."""
     views: Annotated[int, Field(ge=0, le=100)] = 0
     mirror: Share = 0.5
     rand_augment: Annotated[int, Field(ge=0, le=10)] = 2
@@ -85,11 +89,13 @@ class Recipe:
 
     preset: PresetName | None = None
     teacher: str | None = None
-    languages: tuple[str, ...] = field(default=(), repr=False)
+    languages: tuple[str, ...] = ()
     """ISO 639-1 codes, to which `base` and `full` trim the vocabulary. With none, all stays."""
     backbone: str | None = None
     backbone_depth: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of a new student's backbone that is kept."""
+    classifier: str | None = None
+    """A new student's second teacher. The preset's by default."""
     image_size: Annotated[int, Field(ge=32, le=1024)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Precision = "auto"
@@ -112,16 +118,14 @@ class Recipe:
     """The teacher's layers that the feature and attention losses compare with."""
     losses: Losses = Losses()
     augment: Augment = Augment()
-    head: Stage = Stage(epochs=4, batch_size=384, learning_rate=7e-4)
+    head: Stage = Stage(epochs=8, batch_size=384, learning_rate=1.5e-3)
     image: Stage = Stage(epochs=3, batch_size=192, learning_rate=5e-4, depth=0.5)
-    text: Stage = Stage(epochs=3, batch_size=384, learning_rate=6e-3)
+    text: Stage = Stage(epochs=4, batch_size=256, learning_rate=0.012)
     tune: Stage = Stage(
         epochs=3, batch_size=192, learning_rate=2e-4, text_learning_rate=8e-4, depth=0
     )
     retext: Stage = Stage(epochs=0, batch_size=192, learning_rate=4e-4)
-    sentences: Stage = field(
-        default=Stage(epochs=8, batch_size=256, learning_rate=0.012), repr=False
-    )
+    sentences: Stage = Stage(epochs=8, batch_size=256, learning_rate=0.012)
     """The one stage in float that `base` has."""
     int8: Stage = Stage(epochs=1, batch_size=64, learning_rate=1e-4)
     credits: tuple[Ingredient, ...] = ()

@@ -1,10 +1,10 @@
 """Load what `--model` or `--teacher` names. Only a teacher imports torch."""
 
-import os
 from typing import TYPE_CHECKING
 
 from clipdiet.errors import InputError
 from clipdiet.runtime.backends import Backend
+from clipdiet.runtime.bundle import locate
 from clipdiet.runtime.encoder import Encoder
 from clipdiet.runtime.model import Model
 from clipdiet.storage import StrPath
@@ -26,7 +26,7 @@ def load_model(source: ModelSource = "starter", backend: Backend | None = None) 
         return source
     if isinstance(source, str) and source.partition(":")[0] == "teacher":
         return load_teacher(source.partition(":")[2] or DEFAULT_TEACHER)
-    if source != "starter" and os.path.isfile(os.path.join(source, "run.json")):
+    if (locate(source) / "run.json").is_file():
         raise InputError(f"{source}: is a run. `clipdiet export` makes a bundle of it.")
     return Model.load(source, backend)
 

@@ -111,9 +111,9 @@ class Teacher(Encoder):
         pieces = clip_tokenizer.pieces()
         if len(table) == len(pieces):
             return table
-        ids = self.tokenize(pieces)
-        # Markers and padding are what the empty text has too.
-        content = ~torch.isin(ids, self.tokenize([""]))
+        # A word has other pieces at a text's start, which the teacher has seen less often.
+        ids = self.tokenize([f"a {piece}" for piece in pieces])
+        content = ~torch.isin(ids, self.tokenize(["a"]))
         return F.embedding_bag(ids, table, mode="sum", per_sample_weights=content.float())
 
     def encode_pixels(self, pixels: Pixels) -> Vectors:

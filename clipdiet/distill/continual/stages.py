@@ -26,7 +26,7 @@ from clipdiet.distill.train.trainer import Curve, Distiller
 from clipdiet.runtime.pixels import Pixels
 
 # The recipe's learning rates are those for towers that know nothing yet.
-_RATES = {"image": 0.3, "text": 0.1, "tune": 0.3}
+_RATES = {"image": 0.3, "text": 0.05, "tune": 0.3}
 # The image tower's share of the drift, where the text tower trains after it.
 _IMAGE_SHARE = 0.85
 # A stage is left out once this share of the allowed drift is spent.

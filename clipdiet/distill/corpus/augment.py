@@ -1,12 +1,14 @@
-"""Other views of a photo, and other wordings of a sentence. The teacher embeds each of them.
+"""Other views of a photo, and other wordings of a sentence.
 
 The methods are RandAugment (Cubuk et al., 2019, arXiv:1909.13719), MixUp (Zhang et al., 2017,
 arXiv:1710.09412), and two of EDA's (Wei and Zou, 2019, arXiv:1901.11196).
 """
 
+import io
+
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageEnhance
 from torchvision.transforms import RandAugment
 
 from clipdiet.data import wordnet
@@ -28,6 +30,31 @@ def view(photo: Pixels, other: Pixels, seed: bytes, how: Augment) -> tuple[Pixel
         share = rng.uniform(0.5, 0.9)
         photo = np.rint(share * photo + (1 - share) * other).astype(np.uint8)
     return photo, mixed
+
+
+def recaptured(photo: Pixels, size: int, seed: bytes, mirror: float) -> Pixels:
+    """The photo at `size`, through another camera's exposure, compression and scaler."""
+    rng = np.random.default_rng(list(seed))
+    image = Image.fromarray(photo[:, ::-1] if rng.random() < mirror else photo)
+    if rng.random() < 0.7:
+        image = ImageEnhance.Brightness(image).enhance(np.exp(rng.uniform(-0.4, 0.3)))
+    side = round(len(photo) * np.exp(rng.uniform(-0.3, 0.5)))
+    image = image.resize((side, side), Image.Resampling.BICUBIC)
+    if rng.random() < 0.5:
+        image.save(compressed := io.BytesIO(), "JPEG", quality=int(rng.integers(25, 90)))
+        image = Image.open(compressed)
+    if rng.random() < 0.5:
+        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+    # A board's scaler does not smooth first, and so keeps the grain and the edges of a large photo.
+    image = ImageEnhance.Sharpness(image).enhance(rng.uniform(1, 3))
+    return unsmoothed_bilinear(image, size)
+
+
+def unsmoothed_bilinear(image: Image.Image, size: int) -> Pixels:
+    """Resize as OpenCV and most hardware do: each pixel from the four nearest, at any scale."""
+    whole = 0, 0, *image.size
+    scaled = image.transform((size, size), Image.Transform.EXTENT, whole, Image.Resampling.BILINEAR)
+    return np.asarray(scaled)
 
 
 class _WholeFrame(RandAugment):

@@ -81,14 +81,17 @@ class Batches:
 
     def _photos(self, step: int, size: int) -> Positions:
         """Beside general data, the user's own photos are held to their share of a batch."""
-        own, general = self.corpus.split.train, self.corpus.general.train
+        own, general = self._own_photos, self.corpus.general.train
         count = min(len(own), max(1, round(self.domain_share * size)) if len(general) else size)
-        return np.concatenate(
-            [
-                own[self._draw(0, len(own), step, count)],
-                general[self._draw(1, len(general), step, size - count)],
-            ]
-        )
+        drawn = _each_once(own[self._draw(0, len(own), step, count)])
+        return np.concatenate([drawn, general[self._draw(1, len(general), step, size - count)]])
+
+    @cached_property
+    def _own_photos(self) -> Positions:
+        """The user's training photos. Those with captions teach more, and come twice if few."""
+        train, ends = self.corpus.split.train, self.corpus.caption_ends
+        captioned = train[ends[train + 1] > ends[train]]
+        return np.concatenate([train, captioned]) if 2 * len(captioned) < len(train) else train
 
     def _draw(self, kind: int, total: int, step: int, count: int) -> Positions:
         """The next `count` of `total` numbers, which come in a new order in each pass."""
@@ -101,7 +104,7 @@ class Batches:
                 self._orders[kind, turn] = rng.permutation(total)
                 self._orders.pop((kind, turn - 2), None)
             drawn[turns == turn] = self._orders[kind, turn][places[turns == turn]]
-        return drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+        return _each_once(drawn)
 
     def _nearest_texts(self, photos: Positions, rng: np.random.Generator) -> Positions:
         """For each of `photos`, one of the texts that the teacher puts nearest to it."""
@@ -120,3 +123,7 @@ class Batches:
         own = np.concatenate(captions)
         texts = np.concatenate([own, np.setdiff1d(np.concatenate([near, others]), own)])
         return Batch(views, texts, np.arange(len(views)).repeat(counts))
+
+
+def _each_once(positions: Positions) -> Positions:
+    return positions[np.sort(np.unique(positions, return_index=True)[1])]

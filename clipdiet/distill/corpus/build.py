@@ -61,6 +61,7 @@ def build_corpus(
         photos.add_views(np.concatenate([split.train for split in splits]), recipe)
         texts.gather(files, splits, sentences(files), recipe)
         photos.embed(run_on_photos)
+        photos.add_copies(recipe)
         texts.embed(files, teacher, run_on_texts)
         photos.remove_scratch_files()
         texts.find_nearest(files, count, teacher.device)

@@ -103,6 +103,13 @@ class CorpusDatabase:
         query = "SELECT position FROM texts WHERE kind = ? AND side = ?"
         return self._numbers(query, kind, side)
 
+    def without_twins(self, kind: TextKind) -> Positions:
+        """The positions of the training texts of one kind that have an embedding of their own."""
+        query = "SELECT position FROM texts WHERE kind = ? AND side = ?"
+        return self._numbers(
+            f"{query} AND text NOT IN (SELECT text FROM twins)", kind, SplitName.TRAIN
+        )
+
     def validation_texts(self) -> Positions:
         return self._numbers("SELECT position FROM texts WHERE side = ?", SplitName.VALIDATION)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from clipdiet.data import wordnet
 from clipdiet.data.prompts import few_prompts, generated_prompts, prompt, wordings
 from clipdiet.data.sentences import Sentence
+from clipdiet.distill.corpus.names import meaning, taught_names
 from clipdiet.distill.recipe import Recipe
 from clipdiet.runtime.tokens import Vocabulary
 from clipdiet.teachers.clip_tokenizer import whole_words
@@ -22,18 +23,14 @@ def for_calibration() -> list[Sentence]:
 
 
 def for_student(recipe: Recipe, with_vocabulary: bool) -> list[Sentence]:
-    """For `tiny` and `small`: prompts, ImageNet's classes and, if asked, a vocabulary.
+    """For `tiny` and `small`: prompts and ImageNet's classes or, if asked, a whole vocabulary.
 
     Captions hold a few thousand words. A text tower that trains learns the others from these.
     """
-    texts = [*generated_prompts(), *(prompt(name, turn) for turn, name in enumerate(_objects()))]
-    if with_vocabulary:
-        words = list(whole_words())[: recipe.vocabulary_words]
-        nouns = wordnet.things()[: recipe.nouns]
-        texts += [*words, *(prompt(word, turn) for turn, word in enumerate(words[::8]))]
-        texts += [prompt(noun, turn) for turn, noun in enumerate(nouns)]
-        texts += [noun for noun in nouns if " " not in noun]
-    return list(map(Sentence, texts))
+    if not with_vocabulary:
+        return list(map(Sentence, [*generated_prompts(), *map(meaning, _objects())]))
+    words = list(whole_words())[: recipe.vocabulary_words]
+    return [*taught_names(recipe.nouns), *map(Sentence, [*generated_prompts(), *words])]
 
 
 def for_base(recipe: Recipe, vocabulary: Vocabulary) -> list[Sentence]:

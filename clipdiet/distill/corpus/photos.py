@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import tee
+from itertools import product, tee
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from clipdiet.cluster import RowWork
 from clipdiet.data.disk_array import DiskArray, Positions, chunks
 from clipdiet.data.shards import Record, Source
 from clipdiet.data.split import SIGNATURE_SIZE, NearDuplicates, Split, edge_signature, split
-from clipdiet.distill.corpus.augment import view
+from clipdiet.distill.corpus.augment import recaptured, view
 from clipdiet.distill.corpus.corpus import CorpusFiles
 from clipdiet.distill.corpus.layer_features import LayerRecorder
 from clipdiet.distill.recipe import Recipe
@@ -139,13 +139,32 @@ class PhotoWriter:
                 for row in range(photos):
                     pixels, mixed = self.teacher_pixels[row], False
                     if trained[row]:
-                        (digest,) = self.files.database.digests([row])
-                        seed = hashlib.sha256(digest + f"{recipe.seed} {number}".encode()).digest()
+                        seed = self._seed(row, f"{recipe.seed} {number}")
                         other = self.teacher_pixels[train[int.from_bytes(seed) % len(train)]]
                         pixels, mixed = view(pixels, other, seed, recipe.augment)
                     resized = [load_pixels(Image.fromarray(pixels), n) for n in self.other_sizes]
                     self._append(pixels, resized, mixed)
                     advance(1)
+
+    def add_copies(self, recipe: Recipe) -> None:
+        """Append recaptured copies of all photos. Each has the target of its original."""
+        files, photos = self.files, len(self.signatures)
+        # Layer features lie on a grid, which a mirror would turn over.
+        mirror = 0 if self.recorder else recipe.augment.mirror
+        with progress.task("Copying photos", recipe.augment.copies * photos) as advance:
+            for number, part in product(range(recipe.augment.copies), chunks(photos, _CHUNK)):
+                for row, pixels in zip(part, self.teacher_pixels[part], strict=True):
+                    seed = self._seed(row, f"{recipe.seed} copy {number}")
+                    files.pixels.append(recaptured(pixels, files.pixels.shape[0], seed, mirror))
+                files.mixed.append(np.zeros(len(part)))
+                files.photo_targets.append(files.photo_targets[part])
+                if self.recorder:
+                    files.layer_features.append(files.layer_features[part])
+                advance(len(part))
+
+    def _seed(self, row: int, salt: str) -> bytes:
+        (digest,) = self.files.database.digests([row])
+        return hashlib.sha256(digest + salt.encode()).digest()
 
     def remove_scratch_files(self) -> None:
         self.signatures.path.unlink()

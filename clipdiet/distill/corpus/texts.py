@@ -44,7 +44,8 @@ def gather(
         for sentence, kind in sentences:
             meaning = sentence.twin or sentence.text
             if not (reserved and reserved & {_letters(sentence.text), _letters(meaning)}):
-                pool.add(sentence, kind, _split_of(meaning))
+                side = SplitName.TRAIN if sentence.always_trains else _split_of(meaning)
+                pool.add(sentence, kind, side)
         if recipe.augment.rewordings:
             pool.add_variants(lambda text: _variant(text, reserved, recipe))
         pool.finish(files.captions, files.caption_ends)
@@ -70,7 +71,7 @@ def find_nearest(files: CorpusFiles, photos: int, device: torch.device) -> None:
     Half are prompts, which a whole sentence about the photo would otherwise always beat.
     """
     prompts, *others = (
-        some(files.database.of_kind(kind), most) for kind, most in _MOST_CANDIDATES.items()
+        some(files.database.without_twins(kind), most) for kind, most in _MOST_CANDIDATES.items()
     )
     sentences = np.concatenate(others)
     groups = [prompts, sentences] if len(sentences) else [prompts]

@@ -15,8 +15,6 @@ from clipdiet.distill.student.student import TextTower
 from clipdiet.distill.train.embedders import TextEmbedder
 from clipdiet.distill.train.init_tokens import token_counts
 
-# How often a token goes without its correction, so that the projection alone has to do.
-_DROPOUT = 0.1
 # The projection's weights are stored so much larger, which makes their steps small.
 _GAIN = 16.0
 
@@ -26,11 +24,16 @@ class FactoredTable(TextEmbedder):
 
     teacher_rows: Tensor
 
-    def __init__(self, tower: TextTower, teacher_rows: Tensor, corpus: Corpus) -> None:
-        """`teacher_rows` has one row, of unit variance, for each of the tower's."""
+    def __init__(
+        self, tower: TextTower, teacher_rows: Tensor, corpus: Corpus, dropout: float
+    ) -> None:
+        """`teacher_rows` has one row, of unit variance, for each of the tower's.
+
+        `dropout` is how often a token goes without its correction, and has the projection alone.
+        """
         super().__init__(tower, corpus)
         assert tower.rows is not None
-        self.rows = tower.rows
+        self.rows, self.dropout = tower.rows, dropout
         tower.table.requires_grad_(False)
         self.register_buffer("teacher_rows", teacher_rows, persistent=False)
         seen = np.unique(self.rows[np.flatnonzero(token_counts(corpus, len(self.rows)))])
@@ -45,7 +48,7 @@ class FactoredTable(TextEmbedder):
         rows, places = np.unique(self.rows[ids], return_inverse=True)
         projected, corrections = self._parts(rows.astype(np.int64))
         if self.training:
-            corrections = corrections * (torch.rand_like(corrections[:, :1]) > _DROPOUT)
+            corrections = corrections * (torch.rand_like(corrections[:, :1]) >= self.dropout)
         return F.embedding(torch.tensor(places, device=self.device), projected + corrections)
 
     @torch.no_grad()

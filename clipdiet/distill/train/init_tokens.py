@@ -17,11 +17,13 @@ _MOST_SAMPLES = 10_000
 _PRIOR, _COMMON = 4, 15_000
 
 
-def initial_table(teacher: Teacher, corpus: Corpus, shape: TextShape) -> tuple[Tensor, NDArray]:
-    """Make a table for CLIP's tokens, [rows, width], and the row of each token."""
-    table = _whole_table(teacher, corpus, shape.token_width)
-    kept, rows = _share_rows(table, corpus, shape.token_rows)
-    return table[kept], rows
+def initial_table(
+    teacher: Teacher, corpus: Corpus, shape: TextShape
+) -> tuple[Tensor, NDArray, Tensor]:
+    """Make a table for CLIP's tokens. The result is as that of `table_from_rows`."""
+    table, wide = _whole_table(teacher, corpus, shape.token_width)
+    kept, rows = _share_rows(F.normalize(wide), corpus, shape.token_rows)
+    return table[kept], rows, wide[kept] / wide[kept].std()
 
 
 def table_from_rows(
@@ -66,8 +68,8 @@ def _share_rows(table: Tensor, corpus: Corpus, count: int) -> tuple[NDArray, NDA
     return kept, rows
 
 
-def _whole_table(teacher: Teacher, corpus: Corpus, width: int) -> Tensor:
-    """A row for every token, [vocabulary, width], with unit variance.
+def _whole_table(teacher: Teacher, corpus: Corpus, width: int) -> tuple[Tensor, Tensor]:
+    """A row for every token, [vocabulary, width], with unit variance, and the rows that it narrows.
 
     The teacher's rows spread their variance over all their dimensions, so their own principal
     components keep little. What the teacher makes of a word is far more compact. Where the corpus
@@ -89,7 +91,7 @@ def _whole_table(teacher: Teacher, corpus: Corpus, width: int) -> Tensor:
     variances, axes = torch.linalg.eigh((rows.T * weights) @ rows)
     # Half whitened, so that the few largest components do not take all of the 8-bit range.
     table = rows @ (axes / variances.clamp(min=1e-9) ** 0.25)[:, -width:]
-    return F.pad(table / table.std(), (0, width - table.shape[1])).clamp(-6, 6)
+    return F.pad(table / table.std(), (0, width - table.shape[1])).clamp(-6, 6), rows
 
 
 def _visual_meanings(corpus: Corpus, words: list[int]) -> tuple[Tensor, Tensor]:

@@ -35,6 +35,8 @@ class StepOutputs:
     layer_features: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """The student's features and the teacher's, for each layer that is being trained."""
     helpers: Mapping[str, nn.Module] = field(default_factory=dict)
+    prototypes: Embeddings | None = None
+    """The student's embeddings of made-up photos, and in the same order of their names."""
 
     @property
     def zero(self) -> Tensor:
@@ -88,6 +90,15 @@ def pairs(step: StepOutputs) -> Tensor:
         logits.T[captioned], F.normalize(truth.T[captioned], 1), label_smoothing=smoothing
     )
     return (by_text + by_photo) / 2 * captioned.sum() / min(step.student.scores.shape)
+
+
+def prototypes(step: StepOutputs) -> Tensor:
+    """Name made-up photos of a classifier's classes, and find each by its name."""
+    if step.prototypes is None:
+        return step.zero
+    logits = step.prototypes.scores / step.settings.temperature
+    truth = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, truth) + F.cross_entropy(logits.T, truth)) / 2
 
 
 def relation(step: StepOutputs) -> Tensor:
@@ -144,7 +155,10 @@ Loss = Callable[[StepOutputs], Tensor]
 
 VALIDATED: tuple[Loss, ...] = (match, visible_match, ranking, pairs)
 """Validation leaves out the others, which are means and not ends."""
-ALL = (*VALIDATED, text_match, relation, hard_negatives, features, attention, alignment, codebook)
+ALL = (
+    *(*VALIDATED, text_match, prototypes, relation, hard_negatives),
+    *(features, attention, alignment, codebook),
+)
 
 
 def total(step: StepOutputs, losses: tuple[Loss, ...]) -> Tensor:

@@ -3,21 +3,22 @@
 import ctypes
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from clipdiet import progress
 from clipdiet.calibration.quantize import quantize_to_floor
 from clipdiet.calibration.samples import CALIBRATION_PHOTOS, photo_batches
 from clipdiet.calibration.search import Aim, search
 from clipdiet.cluster import Cluster
-from clipdiet.data.disk_array import DiskArray, Positions
+from clipdiet.data.disk_array import DiskArray, Positions, some
 from clipdiet.distill.corpus.batches import Batches
+from clipdiet.distill.corpus.classifier import Classified, classify
 from clipdiet.distill.corpus.corpus import Corpus
 from clipdiet.distill.corpus.layer_features import Adapters
 from clipdiet.distill.recipe import Losses, Recipe, Stage
@@ -29,9 +30,11 @@ from clipdiet.distill.train.embedders import (
     StandardisedHead,
     TextEmbedder,
 )
+from clipdiet.distill.train.factored_table import FactoredTable
 from clipdiet.distill.train.feature_cache import FeatureCache, cut_at
 from clipdiet.distill.train.hubness import fit_hubness_correction, typical_rows
-from clipdiet.distill.train.losses import discriminator
+from clipdiet.distill.train.losses import VisibleMetric, discriminator
+from clipdiet.distill.train.prototypes import Prototypes
 from clipdiet.distill.train.trainer import Curve, Distiller, fit
 from clipdiet.quant.pq.train import MIN_VECTORS, train_codebook
 from clipdiet.quant.qat.network import Network
@@ -45,7 +48,11 @@ FLOAT_FILE = "float.pt"
 
 _CALIBRATION_TEXTS = 2048
 _SAMPLE = 4096
-_MATCH_ALONE = Losses(match=100, text_match=0, ranking=0, pairs=0, hard_negatives=0)
+_METRIC_SAMPLES = 20_000
+_PROMPT_SHARE = 0.75
+_MATCH_ALONE = Losses(
+    match=100, text_match=0, visible_match=0, ranking=0, pairs=0, hard_negatives=0
+)
 
 Schedule = list[tuple[Callable[[], Curve | None], bool]]
 """Each step, and whether it runs."""
@@ -107,6 +114,11 @@ class Stages:
     folder: Path
     """Where checkpoints and cached features go."""
     cluster: Cluster
+    _: KW_ONLY
+    teacher_rows: Tensor | None = None
+    """For each row of a new token table, the teacher's wider one, standardised."""
+    classifier: str | None = None
+    """The second teacher of a new image tower."""
 
     def schedule(self) -> Schedule:
         if self.plan.calibrate_only:
@@ -157,7 +169,12 @@ class Stages:
         return self._fit_image("image", self.recipe.image, title, with_text=False)
 
     def text(self) -> Curve | None:
-        """Train the text tower to score the student's photos as the teacher's texts do."""
+        """Train the text tower to score photos as the teacher's texts do.
+
+        A new tower gets the teacher's photos, and one that was trained before the student's.
+        """
+        if self.plan.fresh:
+            return self._fit_new_text_tower("text")
         return self._fit_text("text", ("photos", "teacher_photos"), "Training the text tower")
 
     def tune(self) -> Curve | None:
@@ -276,6 +293,43 @@ class Stages:
         embedders = dict.fromkeys(roles, photos) | {"texts": self._texts(trained=True)}
         return self._fit(name, stage, embedders, title)
 
+    def _fit_new_text_tower(self, name: str) -> Curve | None:
+        assert self.teacher_rows is not None
+        table = FactoredTable(
+            self.student.text, self.teacher_rows, self.corpus, self.recipe.dropout / 2
+        )
+        stage: Stage = getattr(self.recipe, name)
+        curve = self._fit_to_teacher(name, stage, table, "Training the text tower")
+        table.fold()
+        return curve
+
+    def _fit_to_teacher(self, name: str, stage: Stage, texts: Embedder, title: str) -> Curve | None:
+        """Train the text tower against the teacher's own embeddings of the photos."""
+        if not stage.epochs:
+            return None
+        corpus = self.corpus
+        losses = replace(self.recipe.losses, text_match=0, pairs=0, hard_negatives=0)
+        recipe = replace(self.recipe, losses=replace(losses, alignment=0, codebook=0))
+        batches = Batches(
+            corpus, stage.batch_size, recipe.seed, recipe.domain_share, True, _PROMPT_SHARE
+        )
+        embedders = {"photos": Precomputed(corpus.photo_targets), "texts": texts}
+        distiller = Distiller(embedders, {"metric": self._metric}, batches, stage, recipe)
+        return self._run(name, distiller, title)
+
+    @cached_property
+    def _metric(self) -> VisibleMetric:
+        corpus = self.corpus
+        photos = corpus.photo_targets.unit(corpus.train[:_METRIC_SAMPLES])
+        texts = corpus.text_targets.unit(some(np.arange(corpus.training_texts), _METRIC_SAMPLES))
+        return VisibleMetric(torch.from_numpy(photos), torch.from_numpy(texts))
+
+    @cached_property
+    def _classified(self) -> Classified:
+        name = self.classifier
+        assert name
+        return self.cluster.first(lambda: classify(name, self.corpus, self.cluster.device))
+
     def _fit_image(self, name: str, stage: Stage, title: str, with_text: bool) -> Curve | None:
         network, corpus = self.student.image, self.corpus
         regress = name == "head" and self.plan.fresh
@@ -296,7 +350,13 @@ class Stages:
             # Until the text tower has been trained, the fixed texts are the teacher's.
             untrained = self.plan.train_text and not (with_text or self.plan.continual)
             texts = Precomputed(corpus.text_targets) if untrained else self._texts(with_text)
-            curve = self._fit(name, stage, {"photos": photos, "texts": texts}, title)
+            helpers: dict[str, nn.Module] = {}
+            if self.classifier and self.recipe.losses.prototypes:
+                helpers["prototypes"] = Prototypes(self._classified, features, head)
+            if self.plan.fresh and with_text:
+                helpers["metric"] = self._metric
+            embedders = {"photos": photos, "texts": texts}
+            curve = self._fit(name, stage, embedders, title, helpers=helpers)
         head.write_to(layer)
         return curve
 
@@ -318,11 +378,12 @@ class Stages:
         embedders: dict[str, Embedder],
         title: str,
         recipe: Recipe | None = None,
+        helpers: dict[str, nn.Module] | None = None,
     ) -> Curve | None:
         recipe = recipe or self.recipe
         if isinstance(embedders["photos"], Precomputed):
             recipe = replace(recipe, losses=replace(recipe.losses, codebook=0))
-        helpers = {}
+        helpers = helpers or {}
         if recipe.losses.codebook:
             helpers["quantizer"] = self._quantizer
         if recipe.losses.alignment:

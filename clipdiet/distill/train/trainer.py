@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from clipdiet import progress
 from clipdiet.cluster import TIMEOUT, Cluster, quiet_lightning
@@ -20,9 +21,10 @@ from clipdiet.data.disk_array import Positions
 from clipdiet.distill.corpus.batches import Batch, Batches
 from clipdiet.distill.recipe import Recipe, Stage
 from clipdiet.distill.train import losses
-from clipdiet.distill.train.embedders import Embedder, PhotoEmbedder, Precomputed
+from clipdiet.distill.train.embedders import Embedder, PhotoEmbedder, Precomputed, StandardisedHead
 from clipdiet.distill.train.losses import Embeddings, StepOutputs
 from clipdiet.distill.train.muon import MuonAdamW, is_matrix
+from clipdiet.distill.train.prototypes import Prototypes
 from clipdiet.storage import replacing
 
 # The learning rate of each kind of parameter, against the stage's. A weight's scale moves every
@@ -30,6 +32,7 @@ from clipdiet.storage import replacing
 _RATES = {"direction": 1, "weight": 1, "table": 10, "bias": 0.2, "log_scale": 0.2, "log_scales": 5}
 _MUON_RATE = 5
 _REPLAY_WEIGHT = 60
+_PROTOTYPES = 2  # For each photo of a batch.
 _DIVERGED = 1e30  # JSON has no NaN.
 # A longer epoch is cut into rounds, each of which ends with validation and a checkpoint.
 _LONGEST_ROUND = 500
@@ -95,6 +98,7 @@ class Distiller(L.LightningModule):
         """The weighted sum of the losses `which` on `batch`."""
         student = self._embed_batch(batch, "photos", "texts")
         layer_features = self._layer_features(batch)
+        prototypes = self._prototypes() if losses.prototypes in which else None
         with torch.autocast(self.device.type, enabled=False):
             outputs = StepOutputs(
                 student,
@@ -103,11 +107,20 @@ class Distiller(L.LightningModule):
                 self.recipe.losses,
                 layer_features,
                 dict(self.helpers),
+                prototypes,
             )
             return losses.total(outputs, which)
 
     def _embed_batch(self, batch: Batch, photos: str, texts: str) -> Embeddings:
         return Embeddings(self._embed(photos, batch.photos), self._embed(texts, batch.texts))
+
+    def _prototypes(self) -> Embeddings | None:
+        made_up, student = dict(self.helpers).get("prototypes"), self.embedder("photos")
+        if not (isinstance(made_up, Prototypes) and isinstance(student.head, StandardisedHead)):
+            return None
+        rng = np.random.default_rng([self.recipe.seed, 3, self.global_step])
+        features, names = made_up.draw(_PROTOTYPES * self.stage.batch_size, rng)
+        return Embeddings(F.normalize(student.head(features).float()), self._embed("texts", names))
 
     def _layer_features(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         """The student's from its last call, each with the teacher's."""

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from clipdiet.data import wordnet
-from clipdiet.distill.corpus.augment import reword, view
+from clipdiet.distill.corpus.augment import recaptured, reword, unsmoothed_bilinear, view
 from clipdiet.distill.recipe import Augment
 
 SEEDS = [bytes([i]) * 32 for i in range(40)]
@@ -40,3 +42,18 @@ def test_the_nouns_are_of_things_that_can_be_seen():
     things = wordnet.things()[:30_000]
     assert {"teapot", "giraffe", "mailbox", "golf ball"} <= set(things)
     assert not {"justice", "Canis familiaris", "canis familiaris"} & set(things)
+
+
+def test_a_recaptured_photo_is_the_whole_frame_in_another_light():
+    photo = np.full((64, 64, 3), 60, np.uint8)
+    photo[:8, :8] = photo[-8:, -8:] = 160
+    copies = np.stack([recaptured(photo, 32, seed, mirror=0) for seed in SEEDS]).mean(3)
+    assert copies.shape[1:] == (32, 32) and copies[:, 16, 16].std() > 5
+    assert (np.minimum(copies[:, 1, 1], copies[:, -2, -2]) > 1.8 * copies[:, 16, 16]).all()
+
+
+def test_the_unsmoothed_resize_is_torch_s():
+    photo = np.random.default_rng(0).integers(0, 256, (90, 70, 3), np.uint8)
+    x = torch.tensor(photo).permute(2, 0, 1)[None].float()
+    expected = torch.nn.functional.interpolate(x, (16, 16), mode="bilinear")[0].permute(1, 2, 0)
+    np.testing.assert_allclose(unsmoothed_bilinear(Image.fromarray(photo), 16), expected, atol=1.01)

@@ -6,7 +6,7 @@ from clipdiet.data.metrics import top_k
 from clipdiet.distill.student.architectures import HubnessCorrection
 from clipdiet.distill.train.hubness import fit_hubness_correction
 from clipdiet.quant.graph import Input
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.runtime.encoder import unit
 from tests.vectors import draw
 

@@ -18,7 +18,8 @@ FEATURES = torch.rand(40, 49, 9, generator=torch.Generator().manual_seed(0))
 def outputs(student, features=FEATURES, **helpers):
     owners = TEACHER.scores[:30].argmax(1)
     helpers["metric"] = losses.VisibleMetric(TEACHER.photos, TEACHER.texts)
-    return StepOutputs(student, TEACHER, owners, Losses(), [(features, FEATURES)], helpers)
+    named = Embeddings(student.photos, student.texts[:40])
+    return StepOutputs(student, TEACHER, owners, Losses(), [(features, FEATURES)], helpers, named)
 
 
 def test_every_weight_of_the_recipe_is_a_loss():
