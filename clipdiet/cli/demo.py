@@ -8,7 +8,7 @@ from clipdiet.cli.console import print_json, running, say
 
 
 def command(
-    data: Annotated[Path | None, Argument(help="Your photos. Default: scikit-image's.")] = None,
+    data: Annotated[Path | None, Argument(help="Your photos. Default: drawn signs.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="Where it all goes.")] = Path(
         "clipdiet-demo"
     ),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from clipdiet.cli.console import say
 from clipdiet.errors import Skipped
-from clipdiet.runtime.bundle import Figures, Finding, Recall
+from clipdiet.runtime.bundle import FEWEST_MEASURED, Figures, Finding, Recall
 
 if TYPE_CHECKING:
     from clipdiet.export.verify import Verification
@@ -33,15 +33,27 @@ def recall(figures: Recall | None) -> str:
     return f"{figures.r1:.1f} / {figures.r5:.1f} / {figures.r10:.1f}" if figures else ""
 
 
+def share(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
+
+
 def figures(measured: Sequence[Figures]) -> None:
     if not measured:
         return
     first = measured[0]
+    if not first.is_telling:
+        return say(f"Only {first.photos} photos were held out. A figure takes {FEWEST_MEASURED}.")
     say(f"On {first.photos} held-out photos and {first.queries} queries:")
-    header = ["", f"Top-{first.k} overlap with the teacher"]
+    header = ["", f"Top-{first.k} overlap with the teacher", "For bare names"]
     header += ["Text to image R@1/5/10", "Image to text"] if first.text_to_image else ["", ""]
     rows = [
-        [f.model, f"{f.overlap:.3f}", recall(f.text_to_image), recall(f.image_to_text)]
+        [
+            f.model,
+            share(f.overlap),
+            share(f.name_overlap),
+            recall(f.text_to_image),
+            recall(f.image_to_text),
+        ]
         for f in measured
     ]
     table([header, *rows])
@@ -82,7 +94,8 @@ def findings(found: Sequence[Finding]) -> None:
 def exported(result: "Exported") -> None:
     verification(result.verification)
     figures(result.figures)
-    changes(result.gain, result.forgetting)
+    if result.figures and result.figures[0].is_telling:
+        changes(result.gain, result.forgetting)
     for kind, cosines in result.fidelity.items():
         say(
             f"{kind} against the float student: "

@@ -1,6 +1,7 @@
 """Retrieval and classification figures, from unit vectors, in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +58,25 @@ def recall_both_ways(
         recall(ranks(captions, photos, owners, np.arange(len(photos)))),
         recall(ranks(photos[captioned], captions, captioned, owners)),
     )
+
+
+@dataclass(frozen=True)
+class NameSearch:
+    """How well a bare name, such as "dog", finds the photos that show it. In percent."""
+
+    names: int
+    first: float
+    """The names whose first hit shows them."""
+    precision: float
+    """R-precision: for a name that n photos show, the share of those among its first n hits."""
+
+
+def search_by_name(names: Vectors, photos: Vectors, shown_in: Sequence[Positions]) -> NameSearch:
+    """Measure the search of `photos` by `names`, each of which the photos `shown_in` show."""
+    found = top_k(names, photos, max(map(len, shown_in)))
+    right = [np.isin(hits[: len(own)], own) for hits, own in zip(found, shown_in, strict=True)]
+    first, precision = np.mean([(hits[0], hits.mean()) for hits in right], axis=0)
+    return NameSearch(len(names), round(100 * float(first), 2), round(100 * float(precision), 2))
 
 
 def agreement(found: Positions, truth: Positions) -> NDArray[np.bool_]:

@@ -13,6 +13,7 @@ from clipdiet.data.folders import list_folder
 from clipdiet.devices.harness import Measured, Trial, measure
 from clipdiet.devices.profile import load_profile
 from clipdiet.errors import InputError
+from clipdiet.export.packaged import can_write_tflite
 from clipdiet.runtime.backends import Accelerator, Backend, onnx_providers, tflite_package
 from clipdiet.runtime.bundle import Bundle
 from clipdiet.runtime.index.search import CORES, kernel_name
@@ -95,7 +96,7 @@ def _runtimes(
     if not (backend or accelerator):
         providers = [name for name in onnx_providers() if not name.startswith("CPU")]
         runtimes += [("onnx", Accelerator(name)) for name in providers]
-        if tflite_package():
+        if can_write_tflite() if bundle.is_in_package else tflite_package():
             runtimes.append(("tflite", None))
         if sys.platform == "darwin":
             runtimes.append(("coreml", Accelerator("CPU_AND_NE")))

@@ -1,4 +1,4 @@
-"""`clipdiet demo`: the whole job, on the photos that scikit-image ships or on the user's."""
+"""`clipdiet demo`: the whole job, on pictures that it draws or on the user's photos."""
 
 import shutil
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from clipdiet.data.folders import list_folder
+from clipdiet.data.signs import draw_signs
 from clipdiet.errors import InputError
 from clipdiet.pipeline.build import Built, build
 from clipdiet.pipeline.index import Indexed, index
@@ -15,7 +16,8 @@ from clipdiet.runtime.index.index import Index
 from clipdiet.runtime.model import Model
 from clipdiet.storage import StrPath, is_vacant
 
-QUERIES = ("a cat", "a cup of coffee", "a rocket on the launch pad", "a motorcycle", "old coins")
+SIGNS = 756
+QUERIES = ("a yellow star on the grass", "a blue arrow on gravel", "a cat", "cofee", "motorcycles")
 QUERIES_FOR_ANY_PHOTOS = ("a dog", "people outdoors", "food on a table", "a building", "the sea")
 
 _MARKER = ".clipdiet-demo"
@@ -37,7 +39,11 @@ class Demo:
 def demo(
     data: StrPath | None = None, output: StrPath = "clipdiet-demo", queries: Sequence[str] = ()
 ) -> Demo:
-    """Adapt the starter, export and verify it, then index and search the photos, in `output`."""
+    """Adapt the starter, export and verify it, then index and search the photos, in `output`.
+
+    Without `data` it learns drawn signs. It then searches those among ordinary photos, which shows
+    that it still knows the world.
+    """
     folder = Path(output)
     if not is_vacant(folder) and not (folder / _MARKER).exists():
         raise InputError(f"{folder}: already holds something else, and will not be used")
@@ -47,7 +53,7 @@ def demo(
     (folder / _MARKER).touch()
     photos = Path(data) if data else sample_photos(folder / "photos")
 
-    built = build(photos, folder / "bundle")
+    built = build(photos if data else draw_signs(photos / "signs", SIGNS), folder / "bundle")
     model, gallery = Model.load(folder / "bundle"), folder / "photos.idx"
     if gallery.exists():  # An earlier tour's, which may be of other photos and towers.
         Index.open(gallery).close()

@@ -1,64 +1,93 @@
-"""`clipdiet eval`: recall both ways for captions, and zero-shot top-1 for class folders."""
+"""`clipdiet eval`: recall for captions, zero-shot top-1 for class folders, and search by a name."""
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from clipdiet.data.folders import read_folders
-from clipdiet.data.metrics import ranks, recall, recall_both_ways
+from clipdiet.data.folders import Sample, read_folders
+from clipdiet.data.questions import Questions, Scores
 from clipdiet.errors import InputError, Skipped
 from clipdiet.runtime.backends import Backend
-from clipdiet.runtime.bundle import Recall
+from clipdiet.runtime.encoder import Encoder
 from clipdiet.storage import StrPath
-from clipdiet.teachers.load import ModelSource, load_model
-
-CLASS_PROMPT = "a photo of a {}."
+from clipdiet.teachers.load import ModelSource, load_model, load_teacher
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """What `evaluate` measured. Figures are percentages, or None if the data cannot give them."""
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Scores):
+    """What `evaluate` measured."""
 
     photos: int
     captions: int
     classes: int
-    text_to_image: Recall | None
-    image_to_text: Recall | None
-    top1: float | None
     skipped: tuple[Skipped, ...]
+    with_teacher: dict[str, Scores]
+    """If a teacher was given: its own scores, and those of each tower with its other one."""
 
 
 def evaluate(
-    data: StrPath, model: ModelSource = "starter", *, backend: Backend | None = None
+    data: StrPath,
+    model: ModelSource = "starter",
+    *,
+    backend: Backend | None = None,
+    teacher: str | None = None,
 ) -> Evaluation:
-    """Measure `model` on a folder with captions or, if it has none, with a subfolder a class."""
+    """Measure `model` on a folder with captions or, if it has none, with a subfolder a class.
+
+    `teacher` names the model's teacher, or is `own`. It shows which of the towers loses more.
+    """
     samples, skipped = read_folders([data])
     captioned = any(sample.captions for sample in samples)
     if not captioned:
-        cause = f" ({skipped[0].path}: {skipped[0].reason})" if skipped else ""
-        loose = [sample for sample in samples if sample.label is None]
-        skipped += [Skipped(str(sample.path), "not in a class folder") for sample in loose]
-        samples = [sample for sample in samples if sample.label is not None]
-        if len({sample.label for sample in samples}) < 2:
-            raise InputError(f"{data}: eval needs captions, or two or more class folders{cause}")
+        samples = _in_classes(data, samples, skipped)
     encoder = load_model(model, backend)
+    other = _teacher_of(encoder, teacher) if teacher else None
     encoded = encoder.encode_readable([sample.path for sample in samples])
     read = [samples[i] for i in encoded.positions]
-    skipped += encoded.skipped
-    captions = [(text, row) for row, sample in enumerate(read) for text in sample.captions]
-    if not (captions if captioned else read):
+    if not any(sample.captions or not captioned for sample in read):
         first = encoded.skipped[0]
         raise InputError(
             f"{data}: no photo to measure on can be read ({first.path}: {first.reason})"
         )
-
     if captioned:
-        texts, owners = zip(*captions, strict=True)
-        text_vectors = encoder.encode_sentences(texts)
-        to_image, to_text = recall_both_ways(encoded.vectors, text_vectors, np.array(owners))
-        return Evaluation(len(read), len(texts), 0, to_image, to_text, None, tuple(skipped))
-    labels = sorted({str(sample.label) for sample in samples})
-    prompts = encoder.encode_texts([CLASS_PROMPT.format(x.replace("_", " ")) for x in labels])
-    truth = np.searchsorted(labels, [str(sample.label) for sample in read])
-    top1 = recall(ranks(encoded.vectors, prompts, truth, np.arange(len(labels)))).r1
-    return Evaluation(len(read), 0, len(labels), None, None, top1, tuple(skipped))
+        questions = Questions.from_captions(read)
+    else:
+        classes = sorted({str(sample.label) for sample in samples})
+        questions = Questions.from_labels([str(sample.label) for sample in read], classes)
+    photos, texts = encoded.vectors, questions.embed(encoder.encode_sentences)
+    with_teacher = {}
+    if other:
+        their_photos = other.encode_readable([sample.path for sample in read]).vectors
+        their_texts = questions.embed(other.encode_sentences)
+        with_teacher = {
+            "teacher": questions.score(their_photos, their_texts),
+            "image tower": questions.score(photos, their_texts),
+            "text tower": questions.score(their_photos, texts),
+        }
+    count = len(questions.sentences)
+    return Evaluation(
+        **vars(questions.score(photos, texts)),
+        photos=len(read),
+        captions=count if captioned else 0,
+        classes=0 if captioned else count,
+        skipped=(*skipped, *encoded.skipped),
+        with_teacher=with_teacher,
+    )
+
+
+def _in_classes(data: StrPath, samples: list[Sample], skipped: list[Skipped]) -> list[Sample]:
+    """The samples that lie in a class folder. The others are added to `skipped`."""
+    cause = f" ({skipped[0].path}: {skipped[0].reason})" if skipped else ""
+    loose = [sample for sample in samples if sample.label is None]
+    skipped += [Skipped(str(sample.path), "not in a class folder") for sample in loose]
+    labelled = [sample for sample in samples if sample.label is not None]
+    if len({sample.label for sample in labelled}) < 2:
+        raise InputError(f"{data}: eval needs captions, or two or more class folders{cause}")
+    return labelled
+
+
+def _teacher_of(encoder: Encoder, name: str) -> Encoder:
+    if name == "own" and encoder.space.startswith("local/"):
+        raise InputError("the model's teacher was a local file. Name it with --teacher.")
+    teacher = load_teacher(encoder.space if name == "own" else name)
+    if teacher.space != encoder.space:
+        raise InputError(f"the model's teacher is {encoder.space}, not {teacher.space}")
+    return teacher

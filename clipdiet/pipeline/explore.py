@@ -15,7 +15,7 @@ from clipdiet.teachers.load import load_teacher
 
 BACKBONES = (
     PRESETS["tiny"].backbone,
-    "mobilenetv3_large_100.ra_in1k",
+    "mobilenetv4_conv_small.e2400_r224_in1k",
     "efficientnet_lite0.ra_in1k",
     PRESETS["small"].backbone,
 )

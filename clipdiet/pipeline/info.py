@@ -10,7 +10,7 @@ from clipdiet.errors import Damaged, InputError
 from clipdiet.gallery.gallery import NEXT_FOLDER, Gallery
 from clipdiet.gallery.sources import Sources
 from clipdiet.gallery.video.predictor import load_predictor
-from clipdiet.runtime.bundle import MANIFEST_FILE, STARTER, Bundle
+from clipdiet.runtime.bundle import MANIFEST_FILE, Bundle, locate
 from clipdiet.runtime.card import check_whole, format_of, read_card
 from clipdiet.runtime.classifier import Classifier
 from clipdiet.runtime.index.index import Index
@@ -37,7 +37,7 @@ class Info:
 
 def info(path: StrPath) -> Info:
     """Read all of something that clipdiet has stored, and check it."""
-    place = STARTER if path == "starter" else Path(path)
+    place = locate(path)
     restore(place)
     kind, holds, damage = _kind(place), Facts(), None
     try:

@@ -27,7 +27,7 @@ from clipdiet.distill.train.stages import ENOUGH_PHOTOS, Plan, Stages, keep_free
 from clipdiet.distill.train.text_stages import TextStages
 from clipdiet.quant.qat.network import Network
 from clipdiet.runs.conclude import Traits
-from clipdiet.runs.cost import announce_cost
+from clipdiet.runs.cost import announce_cost, teacher_cost
 from clipdiet.runs.inputs import RunInputs
 from clipdiet.runtime.encoder import Vectors
 from clipdiet.runtime.pixels import Filter
@@ -44,23 +44,29 @@ def begin(inputs: RunInputs, work: Path, cluster: Cluster) -> tuple[Stages, Trai
     keep_freed_memory()
     teacher = load_teacher(inputs.teacher, cluster)
     stages = (_begin_student if inputs.preset else _begin_from_teacher)(inputs, teacher, work)
-    return stages, Traits(_image_filter(inputs, teacher), teacher.logit_scale)
+    return stages, Traits(
+        _image_filter(inputs, teacher), teacher.logit_scale, teacher_cost(teacher)
+    )
 
 
 def _begin_student(inputs: RunInputs, teacher: Teacher, work: Path) -> Stages:
     """For `tiny`, `small` and every warm start."""
     start, cluster = inputs.start, teacher.cluster
-    vocabulary = start.vocabulary if start else Vocabulary(tokenizer_json())
+    # Without a dictionary, so that the text tower also learns typos as they are typed.
+    vocabulary = replace(start.vocabulary, words="") if start else Vocabulary(tokenizer_json())
 
     def prompts(with_vocabulary: bool) -> list[Sentence]:
         return generated.for_student(inputs.recipe, with_vocabulary)
 
     corpus, plan = _corpus(inputs, teacher, work, vocabulary, prompts)
     recipe = _in_teachers_range(inputs.recipe, teacher)
-    if start:
-        student = Student.from_towers(start.towers)
-    else:
-        student = cluster.first(lambda: _new_student(inputs, teacher, corpus))
+    if start is None:
+        student, rows = cluster.first(lambda: _new_student(inputs, teacher, corpus))
+        second = inputs.classifier
+        return Stages(
+            student, corpus, plan, recipe, work, cluster, teacher_rows=rows, classifier=second
+        )
+    student = Student.from_towers(start.towers)
     if not plan.continual:
         return Stages(student, corpus, plan, recipe, work, cluster)
     earlier = inputs.earlier
@@ -96,7 +102,9 @@ def _begin_from_teacher(inputs: RunInputs, teacher: Teacher, work: Path) -> Stag
 
     text, teacher_rows = cluster.first(new_text_tower)
     student = Student(image, text).eval()
-    return TextStages(student, corpus, plan, recipe, work, cluster, teacher_rows, bool(quantized))
+    return TextStages(
+        student, corpus, plan, recipe, work, cluster, bool(quantized), teacher_rows=teacher_rows
+    )
 
 
 def _corpus(
@@ -162,14 +170,14 @@ def _plan(inputs: RunInputs, files: CorpusFiles) -> Plan:
     )
 
 
-def _new_student(inputs: RunInputs, teacher: Teacher, corpus: Corpus) -> Student:
+def _new_student(inputs: RunInputs, teacher: Teacher, corpus: Corpus) -> tuple[Student, Tensor]:
     preset = inputs.preset
     assert preset
     torch.manual_seed(inputs.recipe.seed)
     image = architectures.preset_network(preset, teacher.dim)
     text = architectures.text_network(_typical(corpus), preset.text)
-    table, rows = initial_table(teacher, corpus, preset.text)
-    return Student(image, TextTower(text, table, rows)).eval()
+    table, rows, teacher_rows = initial_table(teacher, corpus, preset.text)
+    return Student(image, TextTower(text, table, rows)).eval(), teacher_rows
 
 
 def _typical(corpus: Corpus) -> Vectors:

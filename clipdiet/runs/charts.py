@@ -17,7 +17,7 @@ Panel = Callable[[Axes], None]
 _COLUMNS, _WIDTH, _HEIGHT = 3, 3.3, 2.4
 
 
-def diagnostics_panels(diagnostics: Diagnostics) -> dict[str, Panel]:
+def diagnostics_panels(diagnostics: Diagnostics, with_cosines: bool = True) -> dict[str, Panel]:
     """Each stage's losses and each model's cosines, by what they show."""
     models = {"Teacher": diagnostics.teacher, "Student": diagnostics.student}
     return {
@@ -26,6 +26,7 @@ def diagnostics_panels(diagnostics: Diagnostics) -> dict[str, Panel]:
     } | {
         f"{name}: the cosines of matched and unmatched pairs": partial(_cosines, name, cosines)
         for name, cosines in models.items()
+        if with_cosines
     }
 
 

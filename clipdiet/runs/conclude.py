@@ -12,12 +12,13 @@ from clipdiet.data.metrics import agreement, top_k
 from clipdiet.data.prompts import generated_prompts, rival_prompts
 from clipdiet.distill.corpus.corpus import Corpus
 from clipdiet.distill.corpus.database import TextKind
+from clipdiet.distill.corpus.dictionary import with_dictionary
 from clipdiet.distill.train.stages import ENOUGH_PHOTOS, FLOAT_FILE, Plan, Stages
 from clipdiet.distill.train.trainer import Curve
 from clipdiet.export.bundle import Contents, load_as_onnx
 from clipdiet.quant.pq.train import MIN_VECTORS, train_codebook, usual_code_bytes
 from clipdiet.runs.diagnostics import diagnose
-from clipdiet.runs.folder import Counts, Run, RunResult
+from clipdiet.runs.folder import Counts, Run, RunResult, TeacherCost
 from clipdiet.runs.forgetting import BeforeAfter, compare, on_synthetic
 from clipdiet.runs.held_out import MOST_QUERIES, HeldOutSet
 from clipdiet.runs.inputs import RunInputs
@@ -27,6 +28,7 @@ from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import Filter
 from clipdiet.runtime.pq.codebook import Codebook
 from clipdiet.runtime.score_scale import ScoreScale
+from clipdiet.runtime.tokens import Vocabulary
 from clipdiet.teachers.measure_scale import distance_and_lead
 
 _CODEBOOK_PHOTOS = 20_000
@@ -36,10 +38,11 @@ _CODEBOOK_LOSS = 0.01
 
 @dataclass(frozen=True)
 class Traits:
-    """What a bundle has to know of its teacher."""
+    """What a bundle and its report have to know of the teacher."""
 
     image_filter: Filter
     logit_scale: float
+    cost: TeacherCost
 
 
 def conclude(
@@ -48,9 +51,8 @@ def conclude(
     """Write the result of `run`. It holds the starting model, unless the student beats that."""
     student, corpus, plan = stages.student, stages.corpus, stages.plan
     made_from = origin(inputs, corpus)
-    trained = Contents(
-        student.to_towers(), corpus.vocabulary, made_from, image_filter=traits.image_filter
-    )
+    vocabulary = _vocabulary(inputs, corpus, plan)
+    trained = Contents(student.to_towers(), vocabulary, made_from, image_filter=traits.image_filter)
     model = load_as_onnx(trained, stages.folder)
     rivals = model.encode_texts(rival_prompts())
     scale = ScoreScale(traits.logit_scale, *distance_and_lead(model, rivals))
@@ -89,6 +91,7 @@ def conclude(
         figures=tuple(held_out.figures(name, vectors) for name, vectors in on_held_out.items()),
         notes=tuple(_notes(plan, no_old_photos, kept_start)),
         diagnostics=diagnose(reserved, embedded["trained"], embedded.get("float"), curves),
+        teacher=traits.cost,
     )
     if start and not kept_start:
         before, after = on_held_out["start"], on_held_out["trained"]
@@ -99,6 +102,13 @@ def conclude(
         )
     chosen = replace(chosen, notes=result.notes)
     run.commit(result, chosen, reserved, None if kept_start else weights)
+
+
+def _vocabulary(inputs: RunInputs, corpus: Corpus, plan: Plan) -> Vocabulary:
+    """The one that ships. A new student gets a dictionary, and a warm start may keep its own."""
+    if inputs.start and not (plan.train_text and inputs.start.vocabulary.words):
+        return inputs.start.vocabulary
+    return with_dictionary(corpus) if inputs.preset else corpus.vocabulary
 
 
 def _forgetting(

@@ -10,7 +10,9 @@ import torch
 
 from clipdiet.calibration.samples import CALIBRATION_PHOTOS
 from clipdiet.data.sentences import Sentence
+from clipdiet.runs.folder import TeacherCost
 from clipdiet.runs.inputs import RunInputs
+from clipdiet.runtime.latency import milliseconds
 from clipdiet.teachers.teacher import Teacher
 
 _log = logging.getLogger(__name__)
@@ -59,13 +61,21 @@ def announce_cost(
     )
 
 
+def teacher_cost(teacher: Teacher) -> TeacherCost:
+    pixels = np.zeros((1, teacher.image_size, teacher.image_size, 3), np.uint8)
+    times = milliseconds(lambda: teacher.encode_pixels(pixels), runs=5, patience=1000)
+    parameters = sum(parameter.numel() for parameter in teacher.model.parameters())
+    return TeacherCost(parameters, float(np.median(times)), teacher.device.type)
+
+
 def _multiplications(inputs: RunInputs, photos: int, texts: int) -> float:
     """Those of training. A step backwards costs twice as much as one forwards."""
     recipe = inputs.recipe
     if inputs.preset is None:
         return 3 * _TEXT_MULTIPLICATIONS * texts * recipe.sentences.epochs * inputs.is_new_base
     stages = recipe.image, recipe.tune, recipe.int8
-    passes = 1 + 3 * sum(stage.epochs * stage.depth for stage in stages)
+    passes: float = 1 + recipe.augment.copies + bool(inputs.classifier)
+    passes += 3 * sum(stage.epochs * stage.depth for stage in stages)
     of_images = inputs.topologies["image"].multiplications * photos * passes
     return of_images + 3 * _TEXT_MULTIPLICATIONS * texts * recipe.text.epochs
 

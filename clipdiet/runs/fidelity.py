@@ -1,7 +1,7 @@
 """Measure the files of a bundle on the held-out photos of the run that it was exported from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clipdiet import progress
 from clipdiet.distill.student.student import Student
@@ -55,10 +55,16 @@ def measure(bundle: Bundle, contents: Contents, run: Run, held_out: HeldOutSet) 
     embedded = dict(_embed_with_files(bundle, contents, held_out))
     figures = [held_out.figures(name, vectors) for name, vectors in embedded.items()]
     figures += [others for others in result.figures if others.model != "trained"]
-    wanted = _embed_before_rounding(contents, run, held_out)
     kinds = bundle.manifest.formats
+    ours, theirs = embedded[_label(kinds[0])], held_out.teacher
+    crossed = {
+        "its image tower, with the teacher's texts": replace(theirs, photos=ours.photos),
+        "its text tower, with the teacher's photos": replace(ours, photos=theirs.photos),
+    }
+    figures += [held_out.figures(name, vectors) for name, vectors in crossed.items()]
+    wanted = _embed_before_rounding(contents, run, held_out)
     fidelity = {kind: embedded[_label(kind)].cosines(wanted) for kind in kinds}
-    return Measured(result, held_out, embedded[_label(kinds[0])], figures, fidelity)
+    return Measured(result, held_out, ours, figures, fidelity)
 
 
 def _embed_before_rounding(contents: Contents, run: Run, held_out: HeldOutSet) -> Embedded:
@@ -81,18 +87,19 @@ def _embed_with_files(
     """Each format's files on the held-out photos, and the first format's through the codebook."""
     towers, codebook = contents.towers, contents.codebook
     kinds = bundle.manifest.formats
-    feeds = list(text_feeds(held_out.queries, contents.vocabulary.tokenizer(), towers.embeddings))
+    tokenizer, table = contents.vocabulary.tokenizer(), towers.embeddings
     with progress.task("Measuring", len(kinds)) as advance:
         for kind in kinds:
             image, text = (
                 embedder(kind, bundle.folder / (tower + SUFFIXES[kind]), graph)
                 for tower, graph in towers.graphs.items()
             )
-            embedded = Embedded(image({"pixels": p[None]} for p in held_out.pixels), text(feeds))
+            embedded = held_out.embedded(
+                image({"pixels": photo[None]} for photo in held_out.pixels),
+                lambda texts, text=text: text(text_feeds(texts, tokenizer, table)),  # type: ignore[misc]
+            )
             yield _label(kind), embedded
             if codebook and kind == kinds[0]:
-                stored = Embedded(
-                    codebook.decode(codebook.encode(embedded.photos)), embedded.queries
-                )
+                stored = replace(embedded, photos=codebook.decode(codebook.encode(embedded.photos)))
                 yield f"{kind}, photos as {codebook.code_bytes}-byte codes", stored
             advance(1)

@@ -20,7 +20,7 @@ from clipdiet.runs.charts import chart, diagnostics_panels
 from clipdiet.runs.diagnostics import Diagnostics
 from clipdiet.runs.forgetting import BeforeAfter
 from clipdiet.runs.held_out import HeldOutSet
-from clipdiet.runtime.bundle import Bundle, Figures
+from clipdiet.runtime.bundle import Bundle, Figures, locate
 from clipdiet.storage import (
     StrPath,
     digest,
@@ -50,6 +50,16 @@ class Counts:
     train: int
     validation: int
     held_out: int
+
+
+@dataclass(frozen=True)
+class TeacherCost:
+    """What it takes to run the teacher, for the report to set beside the student's."""
+
+    parameters: int
+    milliseconds: float = field(compare=False)
+    """For one photo, in torch, on the device that trained."""
+    device: str
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,7 @@ class RunResult:
     """The starting model against the student, on the new photos."""
     forgetting: tuple[BeforeAfter, ...] = ()
     """The same on old photos, and on synthetic ones."""
+    teacher: TeacherCost | None = None
 
     @property
     def advice(self) -> tuple[str, ...]:
@@ -114,7 +125,7 @@ class Run:
 
     @staticmethod
     def is_at(folder: StrPath) -> bool:
-        return folder != "starter" and Path(folder, _MARKER).is_file()
+        return (locate(folder) / _MARKER).is_file()
 
     @classmethod
     def check_target(cls, folder: Path) -> None:
@@ -209,5 +220,5 @@ class Run:
 
 
 def open_student(source: StrPath) -> Bundle:
-    """The bundle of a run, a bundle itself, or `starter`."""
+    """The bundle of a run, a bundle itself, or a model of the package."""
     return Run.open(source).student() if Run.is_at(source) else Bundle.open(source)

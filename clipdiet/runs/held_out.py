@@ -1,6 +1,7 @@
 """The photos that a run keeps out of training, and what they say about a model."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from scipy import stats
 
 from clipdiet.data.disk_array import Positions, some
 from clipdiet.data.metrics import agreement, ranks, recall_both_ways, top_k
+from clipdiet.data.prompts import subjects
 from clipdiet.data.split import Split
 from clipdiet.distill.corpus.corpus import Corpus
 from clipdiet.distill.corpus.database import SplitName, TextKind
@@ -24,6 +26,7 @@ from clipdiet.runtime.tokens import Tokenizer
 SIGNIFICANCE = 0.05
 MOST_QUERIES = 3000
 _FEW_QUERIES = 200
+_MOST_NAMES = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,8 @@ class Embedded:
 
     photos: Vectors
     queries: Vectors
+    names: Vectors | None = None
+    """Those of the set's names, if it has any."""
 
     def cosines(self, other: "Embedded") -> dict[str, float]:
         """Each tower's mean cosine with the other model's."""
@@ -51,6 +56,8 @@ class HeldOutSet:
     captioned: bool
     """Whether the queries are true captions of their owners."""
     teacher: Embedded
+    names: tuple[str, ...] = ()
+    """Bare names of everyday things, which the teacher sees in the held-out photos."""
 
     @classmethod
     def of(cls, corpus: Corpus, split: Split, unseen: bool = False) -> "HeldOutSet":
@@ -70,9 +77,11 @@ class HeldOutSet:
         else:
             asked = _users_sentences(corpus) or _nearest_prompts(corpus, photos)
         texts, owners = np.array(asked, np.int64).T.copy()
-        teacher = Embedded(corpus.photo_targets.unit(photos), corpus.text_targets.unit(texts))
-        queries = corpus.database.texts(texts)
-        return cls(corpus.pixels[photos], count, queries, owners, captioned, teacher)
+        names = _names_shown(corpus, split.held_out)
+        asked_for = (corpus.text_targets.unit(rows) for rows in (texts, names))
+        teacher = Embedded(corpus.photo_targets.unit(photos), *asked_for)
+        queries, bare = corpus.database.texts(texts), tuple(corpus.database.texts(names))
+        return cls(corpus.pixels[photos], count, queries, owners, captioned, teacher, bare)
 
     def only_held_out(self) -> "HeldOutSet":
         """The set without the validation photos and their queries."""
@@ -91,7 +100,7 @@ class HeldOutSet:
             kept = np.unique(self.owners, return_index=True)[1]
         else:
             kept = some(np.arange(len(self.queries)), _FEW_QUERIES)
-        teacher = Embedded(self.teacher.photos, self.teacher.queries[kept])
+        teacher = replace(self.teacher, queries=self.teacher.queries[kept])
         queries = [self.queries[at] for at in kept]
         return replace(self, queries=queries, owners=self.owners[kept], teacher=teacher)
 
@@ -100,23 +109,31 @@ class HeldOutSet:
         return Embedded(
             embedded.photos[: self.held_out_count],
             embedded.queries[self.owners < self.held_out_count],
+            embedded.names,
         )
 
     def embed(self, model: Encoder) -> Embedded:
-        return Embedded(model.encode_pixels(self.pixels), model.encode_texts(self.queries))
+        return self.embedded(model.encode_pixels(self.pixels), model.encode_texts)
+
+    def embedded(self, photos: Vectors, embed_texts: Callable[[list[str]], Vectors]) -> Embedded:
+        """A model's vectors of the photos, with what it makes of the queries and the names."""
+        queries, names = np.split(embed_texts([*self.queries, *self.names]), [len(self.queries)])
+        return Embedded(photos, queries, names if self.names else None)
 
     def embed_student(self, student: Student, tokenizer: Tokenizer, origin: Origin) -> Embedded:
         """The embeddings of a float `student`. An image tower that was never trained is not run."""
-        queries = student.encode_tokens(*tokenizer(self.queries))
-        if origin.has_teachers_image_tower and not origin.is_trained_on:
-            return Embedded(self.teacher.photos, queries)
-        return Embedded(student.encode_pixels(self.pixels), queries)
+        is_teachers = origin.has_teachers_image_tower and not origin.is_trained_on
+        photos = self.teacher.photos if is_teachers else student.encode_pixels(self.pixels)
+        return self.embedded(photos, lambda texts: student.encode_tokens(*tokenizer(texts)))
 
     def figures(self, name: str, embedded: Embedded) -> Figures:
         """A model's overlap with the teacher, and its recall if the queries are captions."""
         truth, agreed = self._agreement(embedded)
         overlap = round(float(agreed.mean()), 4)
         figures = Figures(name, len(self.pixels), len(self.queries), truth.shape[1], overlap)
+        if embedded.names is not None and self.teacher.names is not None:
+            found = (top_k(x.names, x.photos, figures.k) for x in (embedded, self.teacher))  # type: ignore[arg-type]
+            figures = replace(figures, name_overlap=round(float(agreement(*found).mean()), 4))
         if not self.captioned:
             return figures
         there, back = recall_both_ways(embedded.photos, embedded.queries, self.owners)
@@ -151,17 +168,29 @@ class HeldOutSet:
         return np.bincount(truth[agreed], minlength=count).astype(np.float64)
 
     def save(self, path: Path) -> None:
-        rest = json.dumps([self.held_out_count, self.queries, self.captioned]).encode()
-        arrays = {"pixels": self.pixels, "owners": self.owners, **vars(self.teacher)}
+        rest = json.dumps([self.held_out_count, self.queries, self.captioned, *self.names]).encode()
+        vectors = {name: x for name, x in vars(self.teacher).items() if x is not None}
+        arrays = {"pixels": self.pixels, "owners": self.owners, **vectors}
         # `save_file` would give it the mode of a temporary file, not the umask's.
         path.write_bytes(safetensors.numpy.save({**arrays, "rest": np.frombuffer(rest, np.uint8)}))
 
     @classmethod
     def load(cls, path: Path) -> "HeldOutSet":
         arrays = safetensors.numpy.load_file(path)
-        count, queries, captioned = json.loads(arrays["rest"].tobytes())
-        teacher = Embedded(arrays["photos"], arrays["queries"])
-        return cls(arrays["pixels"], count, queries, arrays["owners"], captioned, teacher)
+        count, queries, captioned, *names = json.loads(arrays["rest"].tobytes())
+        teacher = Embedded(arrays["photos"], arrays["queries"], arrays.get("names"))
+        return cls(
+            arrays["pixels"], count, queries, arrays["owners"], captioned, teacher, (*names,)
+        )
+
+
+def _names_shown(corpus: Corpus, photos: Positions) -> Positions:
+    """The positions of the everyday things that suit the most of `photos` best."""
+    positions = corpus.database.positions(subjects()["things"])
+    positions = positions[positions >= 0]
+    best = top_k(corpus.photo_targets.unit(photos), corpus.text_targets.unit(positions), 1)
+    counts = np.bincount(best[:, 0])
+    return positions[np.argsort(-counts, kind="stable")[: min(_MOST_NAMES, (counts > 0).sum())]]
 
 
 def _users_sentences(corpus: Corpus) -> list[tuple[int, int]]:

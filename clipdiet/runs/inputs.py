@@ -17,6 +17,7 @@ from clipdiet.data.shards import Record, Source
 from clipdiet.data.split import MIN_GROUPS
 from clipdiet.devices.check import check
 from clipdiet.devices.profile import Profile
+from clipdiet.distill.corpus.classifier import check_classifier
 from clipdiet.distill.presets import BASE_TEXT, PRESETS, Preset, PresetName
 from clipdiet.distill.recipe import Recipe
 from clipdiet.distill.student.architectures import preset_network, text_network
@@ -74,6 +75,12 @@ class RunInputs:
     @property
     def is_new_full(self) -> bool:
         return self.preset is None and self.preset_name == "full"
+
+    @property
+    def classifier(self) -> str | None:
+        """The second teacher, which only a new image tower has."""
+        wanted = self.preset and self.start is None and self.recipe.losses.prototypes
+        return self.preset.classifier if self.preset and wanted else None
 
     def sentences(self) -> Iterator[Sentence]:
         """Those of the user's files of texts, without any in a language that was left out."""
@@ -145,12 +152,12 @@ class RunInputs:
             self.recipe,
         )
         if self.preset is None:
-            given += self.aim, self.recipe.languages
+            given += (self.aim,)
         if self.is_new_base:
             image = (
                 self.quantized_image and hashlib.sha256(self.quantized_image.to_bytes()).digest()
             )
-            given += image, self.recipe.sentences, self.recipe.losses.visible_match
+            given += (image,)
         return f"{_number(given):064x}"[:32]
 
 
@@ -215,6 +222,9 @@ def _for_new_student(recipe: Recipe) -> tuple[str, PresetName, Preset | None]:
     preset = replace(preset, image_size=size, backbone_depth=recipe.backbone_depth)
     if preset != PRESETS[name]:
         preset_network(preset, dim=8, pretrained=False)  # Raises for an unsupported backbone.
+    if recipe.classifier:
+        check_classifier(recipe.classifier)
+        preset = replace(preset, classifier=recipe.classifier)
     return teacher, name, preset
 
 

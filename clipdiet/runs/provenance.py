@@ -9,6 +9,7 @@ from clipdiet.runtime.bundle import Ingredient, Origin
 from clipdiet.teachers.names import find_checkpoint
 
 _WORDNET_TERMS = "The WordNet licence of Princeton University."
+_WORDS_TERMS = "For words.txt alone: the WordNet licence, and CC BY-SA 4.0."
 _USERS_TERMS = "Those of whoever supplied them."
 
 
@@ -23,13 +24,15 @@ def origin(inputs: RunInputs, corpus: Corpus) -> Origin:
         warm = Ingredient("warm start", towers.fingerprint("image"), "Those of the entries above.")
         ingredients = [*inputs.start.origin.ingredients, warm]
     elif inputs.preset:
-        config = timm.get_pretrained_cfg(backbone)
-        licence = f"{config.license}. " if config and config.license else ""
-        terms = licence + "The data it was trained on has its own."
-        ingredients.append(Ingredient("backbone", backbone, terms))
+        ingredients.append(Ingredient("backbone", backbone, _timm_terms(backbone)))
+    if inputs.classifier:
+        terms = _timm_terms(inputs.classifier)
+        ingredients.append(Ingredient("second teacher", inputs.classifier, terms))
     ingredients.append(Ingredient("sentences", "prompts that clipdiet generates", "MIT"))
     if inputs.recipe.nouns and not (inputs.start or inputs.is_new_full):
         ingredients.append(Ingredient("sentences", "nouns from WordNet 3.0", _WORDNET_TERMS))
+    if inputs.preset and not inputs.start:
+        ingredients.append(Ingredient("words", "those of WordNet 3.0 and wordfreq", _WORDS_TERMS))
     sentences = sum(
         len(corpus.database.of_kind(kind)) for kind in (TextKind.CAPTION, TextKind.SENTENCE)
     )
@@ -40,3 +43,9 @@ def origin(inputs: RunInputs, corpus: Corpus) -> Origin:
         )
     ingredients += inputs.recipe.credits or supplied
     return Origin(space, inputs.preset_name, backbone, tuple(dict.fromkeys(ingredients)))
+
+
+def _timm_terms(name: str) -> str:
+    config = timm.get_pretrained_cfg(name)
+    licence = f"{config.license}. " if config and config.license else ""
+    return licence + "The data it was trained on has its own."

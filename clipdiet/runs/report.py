@@ -15,6 +15,7 @@ from clipdiet.data.metrics import top_k
 from clipdiet.devices.check import check
 from clipdiet.devices.profile import Profile, load_profile
 from clipdiet.export.bundle import Contents
+from clipdiet.export.formats import runtime_name
 from clipdiet.export.verify import Verification
 from clipdiet.pages import check_page, inline, inline_picture, write_page
 from clipdiet.quant.towers import Towers
@@ -22,9 +23,19 @@ from clipdiet.runs.charts import Panel, bytes_panel, chart, diagnostics_panels
 from clipdiet.runs.fidelity import Measured
 from clipdiet.runs.forgetting import caveat
 from clipdiet.runs.held_out import Embedded, HeldOutSet
-from clipdiet.runtime.bundle import Bundle, Figures, Finding
+from clipdiet.runtime.backends import open_onnx, open_tflite
+from clipdiet.runtime.bundle import (
+    FEWEST_MEASURED,
+    SUFFIXES,
+    TOKEN_FILES,
+    Bundle,
+    Figures,
+    Finding,
+    Format,
+)
+from clipdiet.runtime.latency import milliseconds
 from clipdiet.runtime.pixels import Pixels
-from clipdiet.runtime.pq.codebook import Codebook, unpack_nibbles
+from clipdiet.runtime.pq.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook, unpack_nibbles
 
 _SEARCHES, _HITS = 6, 5
 
@@ -49,20 +60,42 @@ def write_report(
         sizes[name.partition("/")[0]] += (bundle.folder / name).stat().st_size
     facts = {"name": path.stem, "manifest": bundle.manifest, "sizes": sizes, "checked": checked}
     facts["placement"] = list(_placement(contents.towers))
+    facts["shipped"] = {kind: _shipped_bytes(sizes, kind) for kind in bundle.manifest.formats}
+    facts["milliseconds"] = _milliseconds(bundle)
+    facts["fewest"] = FEWEST_MEASURED
     if measured:
+        facts["result"] = measured.result
+        if diagnostics := measured.result.diagnostics:
+            panels = diagnostics_panels(diagnostics, with_cosines=measured.figures[0].is_telling)
+            facts["charts"] = {title: _picture(panel) for title, panel in panels.items()}
+    if measured and measured.figures[0].is_telling:
         result, held_out, embedded = measured.result, measured.held_out, measured.embedded
-        facts |= {"result": result, "caveat": caveat(result.forgetting)}
+        facts |= {"caveat": caveat(result.forgetting)}
         facts |= {"searches": list(_searches(held_out, embedded)), "captioned": held_out.captioned}
         if contents.codebook:
             found = recall_by_bytes(contents.codebook, held_out, embedded)
             facts["by_bytes"] = found
             facts["bytes_chart"] = _picture(bytes_panel({n: f.overlap for n, f in found.items()}))
-        if result.diagnostics:
-            panels = diagnostics_panels(result.diagnostics)
-            facts["charts"] = {title: _picture(panel) for title, panel in panels.items()}
     template = files(__package__).joinpath("report.html").read_text("utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(facts)
     write_page(path, page)
+
+
+def _shipped_bytes(sizes: Counter[str], kind: Format) -> int:
+    """What an app ships to search with this format: the towers, the tokens and the codebook."""
+    towers = [tower + SUFFIXES[kind] for tower in ("image", "text")]
+    return sum(sizes[name] for name in (*towers, *TOKEN_FILES, CENTROIDS_FILE, TRANSFORMS_FILE))
+
+
+def _milliseconds(bundle: Bundle) -> tuple[str, float] | None:
+    """A runtime, and what a photo takes in it here. The Core ML replay's time would say nothing."""
+    kinds = [kind for kind in bundle.manifest.formats if kind != "coreml"]
+    if not kinds:
+        return None
+    run = (open_onnx if kinds[0] == "onnx" else open_tflite)(bundle.read(f"image.{kinds[0]}"))
+    feed = {"pixels": np.zeros(bundle.manifest.image.inputs[0].shape, np.uint8)}
+    times = milliseconds(lambda: run(feed), runs=20, patience=1000)
+    return runtime_name(kinds[0]), float(np.median(times))
 
 
 def recall_by_bytes(

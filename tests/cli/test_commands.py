@@ -18,22 +18,31 @@ def run(*arguments, status=0):
     return json.loads(result.stdout) if "--json" in arguments else result
 
 
-def test_the_demo_runs_the_whole_job(tmp_path):
+def test_the_demo_runs_the_whole_job_and_gains(tmp_path):
     tour = run("demo", "-o", tmp_path / "tour", "--json")
-    assert (
-        tour["built"]["formats"] == ["onnx", "tflite", "coreml"]
-        and tour["built"]["verification"]["ok"]
-    )
-    assert Path(tour["searches"]["a cat"][0]["path"]).name == "chelsea.png"
-    assert (
-        "adapt"
-        in run("distill", tmp_path / "tour/photos", "-o", tour["built"]["run"], "--json")[
-            "validation_losses"
-        ]
-    )
-    again = run("demo", "-o", tmp_path / "tour", "--query", "a cup of coffee").stdout
-    assert "held-out photos" in again and "coffee.png" in again
-    assert "1 - cosine" in run("calibrate", tour["built"]["run"], tmp_path / "tour/photos").stdout
+    built = tour["built"]
+    assert built["formats"] == ["onnx", "tflite", "coreml"] and built["verification"]["ok"]
+    assert not built["kept_start"] and built["photos"]["held_out"] >= 100
+    (gain,) = [row for row in built["gain"] if "R@5" in row["measure"]]
+    assert gain["after"] >= gain["before"] + 10
+    first = {query: Path(hits[0]["path"]).name for query, hits in tour["searches"].items()}
+    assert first["a cat"] == "chelsea.png" and first["cofee"] == "coffee.png"
+    assert first["a yellow star on the grass"].startswith("yellow-star")
+    verdict, _, rest = Path(built["report"]).read_text().partition("<h2>")
+    assert all(x in verdict for x in ("times as small", "times as fast", "by its caption", "u55"))
+    assert "bare name" in verdict and "with the teacher&#39;s photos" in rest
+    assert 0 < rest.count(", framed") <= 6
+
+
+def test_the_demo_on_a_few_photos_gives_no_figure(photos, tmp_path):
+    printed = run("demo", photos, "-o", tmp_path / "tour", "--query", "a cup of coffee").stdout
+    assert "photos were held out" in printed and "coffee.png" in printed
+    page = (tmp_path / "tour/bundle.html").read_text()
+    assert "accuracy is unknown" in page
+    assert not any(word in page + printed for word in ("verlap", "framed", "R@5"))
+    folder = tmp_path / "tour/bundle.run"
+    assert "adapt" in run("distill", photos, "-o", folder, "--json")["validation_losses"]
+    assert "1 - cosine" in run("calibrate", folder, photos).stdout
 
 
 def test_index_and_search(photos, tmp_path):
@@ -79,7 +88,12 @@ def test_eval_on_captions_and_on_class_folders(photos, tmp_path):
         shutil.copy(photos / name, tmp_path / "classes" / label)
     shutil.copy(photos / "chelsea.png", tmp_path / "classes/zebra/wrong.png")
     (tmp_path / "classes/zebra").rename(tmp_path / "classes/motorcycle")
-    assert run("eval", tmp_path / "classes", "--json")["top1"] == 75
+    result = run("eval", tmp_path / "classes", "--teacher", "own", "--json")
+    assert list(result["with_teacher"]) == ["teacher", "image tower", "text tower"]
+    for scores in (result, *result["with_teacher"].values()):
+        assert scores["top1"] == 75 and scores["by_name"]["names"] == 3
+    assert result["by_name"]["first"] >= 66
+    assert "teacher's photos" in run("eval", tmp_path / "classes", "--teacher", "own").stdout
     (photos / "captions.csv").write_text(
         "image,caption\nchelsea.png,a cat\nmoon.png,a cup of coffee\n"
     )
