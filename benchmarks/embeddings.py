@@ -4,6 +4,7 @@ import argparse
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,9 +66,28 @@ def embeddings(data: Path) -> Embeddings:
     return Embeddings(**np.load(file))
 
 
-def _compute(data: Path) -> dict[str, np.ndarray]:
+def teacher_photos(teacher, paths: list[Path]) -> Vectors:
+    """The teacher's embeddings, through its cache."""
     from clipdiet.distill.corpus.photos import photo_cache
+
+    def batch(paths: list[Path]) -> np.ndarray:
+        def embed(at: list[int]) -> np.ndarray:
+            pixels = [load_pixels(paths[i], teacher.image_size) for i in at]
+            return teacher.encode_pixels(np.stack(pixels))
+
+        return photo_cache(teacher).fetch([b"p" + digest(path) for path in paths], embed)
+
+    parts = [batch(paths[i : i + 32]) for i in range(0, len(paths), 32)]
+    return unit(np.vstack(parts, dtype=np.float32))
+
+
+def teacher_texts(teacher, sentences: list[str]) -> Vectors:
     from clipdiet.teachers.cache import cached_texts
+
+    return unit(cached_texts(teacher, sentences).astype(np.float32))
+
+
+def _compute(data: Path) -> dict[str, np.ndarray]:
     from clipdiet.teachers.clip_tokenizer import whole_words
     from clipdiet.teachers.load import load_teacher
 
@@ -78,21 +98,9 @@ def _compute(data: Path) -> dict[str, np.ndarray]:
     test, objects = (read_folders([data / name / "test"])[0] for name in ("flickr8k", "caltech101"))
 
     def photos(samples: list) -> Vectors:
-        def batch(paths: list[Path]) -> np.ndarray:
-            def pixels(at: list[int]) -> np.ndarray:
-                return np.stack([load_pixels(paths[i], teacher.image_size) for i in at])
+        return teacher_photos(teacher, [sample.path for sample in samples])
 
-            return photo_cache(teacher).fetch(
-                [b"p" + digest(path) for path in paths],
-                lambda at: teacher.encode_pixels(pixels(at)),
-            )
-
-        parts = [batch([s.path for s in samples[i : i + 32]]) for i in range(0, len(samples), 32)]
-        return unit(np.vstack(parts, dtype=np.float32))
-
-    def texts(sentences: list[str]) -> Vectors:
-        return unit(cached_texts(teacher, sentences).astype(np.float32))
-
+    texts = partial(teacher_texts, teacher)
     names = sorted({sample.label.replace("_", " ") for sample in objects})
     return {
         "photos": photos(train),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from embeddings import WORK, arguments, machine, print_table
-from holdout import link
+from training_data import link
 
 from clipdiet.cli.console import running
 from clipdiet.data.folders import read_folders, spread

@@ -71,6 +71,7 @@ class Results:
 
 
 def run(collections: dict[str, Collection], encoder: Encoder, shipped: Codebook) -> Results:
+    of_teacher = not isinstance(encoder, Model)
     rivals, rows = embed_texts(encoder, rival_prompts()), []
     for name, collection in collections.items():
         for trial in trials(collection, encoder, shipped):
@@ -79,6 +80,7 @@ def run(collections: dict[str, Collection], encoder: Encoder, shipped: Codebook)
                 seen = relevance.example_evidence(found.query, found.hits, found.mean, found.items)
             else:
                 seen = relevance.text_evidence(found.query, found.hits, rivals, found.items)
+                seen = relevance.as_fitted(seen, encoder.score_scale, of_teacher)
             size = str(trial.size or "Most")
             rows.append((name, trial.kind, size, trial.present, trial.first, seen.fit, seen.items))
     return Results(*map(np.array, zip(*rows, strict=True)))

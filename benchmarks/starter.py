@@ -1,49 +1,60 @@
 """Train a student from its backbone, on all the general training data.
 
-`tiny` is the starter. The script prints its figures beside those of the one that ships, on the new
-run's held-out photos. With --install it replaces clipdiet/starter, if it is measurably better.
+`tiny` is the starter. With --install it replaces the one in the package, if that is measurably
+worse on the run's held-out photos.
 """
 
-import gzip
 from dataclasses import replace
 from pathlib import Path
 
 from embeddings import WORK, arguments
+from training_data import photo_folders, write_texts
 
 from clipdiet.cli.console import running
 from clipdiet.distill.recipe import load_recipe
+from clipdiet.export.bundle import Contents, record, write_bundle
 from clipdiet.pipeline.distill import distill
 from clipdiet.pipeline.export import export
 from clipdiet.runs.folder import Run
 from clipdiet.runtime import Model
-from clipdiet.runtime.bundle import STARTER
+from clipdiet.runtime.bundle import MANIFEST_FILE, STARTER, Bundle
+from clipdiet.storage import replacing_folder, write_record
 
-PHOTOS = ("flickr8k/train", "caltech101/train", "variety")
+SENTENCES = {"tiny": (72_500, 41_000), "small": (72_500, 41_000)}
+"""How many of Flickr30k's sentences each takes, and how many of the others."""
+
+
+def install(run: Path, folder: Path) -> None:
+    """Put the run's student in the package: a bundle without the files of any format."""
+    formats = "onnx", "tflite"
+    exported = Bundle.open(export(run, run.with_suffix(""), formats).bundle)
+    with replacing_folder(folder) as fresh:
+        bundle = write_bundle(fresh, Contents.read(exported), ())
+        manifest = record(bundle, exported.manifest.figures, ())
+        write_record(fresh / MANIFEST_FILE, replace(manifest, formats=formats))
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--preset", choices=("tiny", "small"), default="tiny")
+    parser.add_argument("--preset", choices=SENTENCES, default="tiny")
     parser.add_argument("--install", action="store_true")
     options, here = parser.parse_args(), Path(__file__).parent
-    WORK.mkdir(parents=True, exist_ok=True)
-    texts, run = WORK / f"{options.preset}.txt", WORK / f"{options.preset}.run"
-    texts.write_bytes(gzip.decompress((options.data / "sentences.txt.gz").read_bytes()))
-    recipe = load_recipe(here / f"{options.preset}.toml")
+    preset = options.preset
+    recipe = load_recipe(here / f"{preset}.toml")
     recipe = replace(recipe, credits=load_recipe(here / "credits.toml").credits)
+    texts = write_texts(options.data, WORK / f"{preset}.txt", *SENTENCES[preset], recipe.nouns)
+    run = WORK / f"{preset}.run"
     with running(as_json=False):
-        folders = [options.data / name for name in PHOTOS]
-        print(*distill(folders, run, start=None, texts=texts, recipe=recipe).figures, sep="\n")
-        if options.preset != "tiny":
+        result = distill(photo_folders(options.data), run, start=None, texts=texts, recipe=recipe)
+        print(*result.figures, sep="\n")
+        if preset != "tiny":
             return
         held_out = Run.open(run).held_out_set()
-        new, old = (
-            held_out.embed(Model.load(m)) for m in (Run.open(run).student().folder, STARTER)
-        )
+        new, old = (held_out.embed(Model.load(m)) for m in (Run.open(run).student_folder, STARTER))
         print(held_out.only_held_out().figures("shipped", held_out.held_out_part(old)))
         better = held_out.prefers(new, old)
         if options.install and better:
-            Path(export(run, STARTER, ["onnx", "tflite"]).report).unlink()
+            install(run, STARTER)
         print("It is better than the shipped one." if better else "It is no measurable gain.")
 
 

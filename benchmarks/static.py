@@ -9,11 +9,13 @@ import torch
 from embeddings import WORK, arguments, embeddings, machine, print_table
 from onnxruntime import quantization as peer
 from speed import time_calls
-from student import pixels_of
+from student import pixels_of, training_photos
 
 from clipdiet.calibration.samples import CALIBRATION_PHOTOS
+from clipdiet.data.folders import read_folders
 from clipdiet.data.metrics import recall_both_ways
 from clipdiet.distill.student.student import Student
+from clipdiet.quant.graph import CEILINGS
 from clipdiet.quant.qat.network import pixel_input
 from clipdiet.quant.towers import Towers
 from clipdiet.runs.folder import Run
@@ -44,9 +46,13 @@ class Tower(torch.nn.Module):
             x, *rest = (values[name] for name in node.inputs)
             if node.op == "mean":
                 x = torch.nn.functional.adaptive_avg_pool2d(x, 1)
+            elif node.op == "conv":
+                x = self.convs[node.name](x)
             else:
-                x = self.convs[node.name](x) if node.op == "conv" else x + rest[0]
-            values[node.name] = x.relu() if node.activation == "relu" else x
+                x = x * rest[0] if node.op == "mul" else x + rest[0]
+            if node.activation != "none":
+                x = x.relu() if node.activation == "relu" else x.clamp(0, CEILINGS[node.activation])
+            values[node.name] = x
         return x.flatten(1)
 
 
@@ -69,7 +75,7 @@ def main() -> None:
     teacher = embeddings(data)
     float_student = Student.from_towers(Towers.load(bundle.folder)).float_student(run.float_weights)
     size, offset = bundle.manifest.image_size, bundle.manifest.image.output.zero_point
-    sample = [*map(real, pixels_of(data / "flickr8k/train", size, CALIBRATION_PHOTOS))]
+    sample = [*map(real, pixels_of(training_photos(data, CALIBRATION_PHOTOS), size))]
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         example = (torch.tensor(sample[0]["pixels"]),)
@@ -84,7 +90,8 @@ def main() -> None:
     ours = open_onnx(bundle.read("image.onnx"), 1)
     towers["clipdiet"] = ours, lambda photo: {"pixels": photo[None]}, offset
 
-    photos, rows, wanted = pixels_of(data / "flickr8k/test", size), [], None
+    paths = [sample.path for sample in read_folders([data / "flickr8k/test"])[0]]
+    photos, rows, wanted = pixels_of(paths, size), [], None
     calls = [partial(run, feed(photos[0])) for run, feed, _ in towers.values()]
     for (name, (run, feed, zero)), time in zip(towers.items(), time_calls(calls), strict=True):
         found = unit(np.concatenate([run(feed(x)) for x in photos], dtype="f") - zero)

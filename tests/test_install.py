@@ -94,6 +94,7 @@ def test_index_and_search_work_straight_away(source, scripts, sample_photos, tmp
     if route == "wheel":  # By way of the source distribution, so that it is tested too.
         succeed(sys.executable, "-m", "build", "--outdir", tmp_path, source)
         (target,) = tmp_path.glob("*.whl")
+        assert target.stat().st_size < 45e6
     elif route == "no compiler":
         environment["CC"] = "false"
     outside = dict(cwd=tmp_path, env=environment)
@@ -127,12 +128,16 @@ def test_index_and_search_work_straight_away(source, scripts, sample_photos, tmp
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="tflite-runtime ended with Python 3.11")
-def test_the_golden_vectors_pass_on_tflite_runtime_with_numpy_1(source, tmp_path):
+def test_the_golden_vectors_pass_on_tflite_runtime_with_numpy_1(source, exported, tmp_path):
     succeed(sys.executable, "-m", "venv", tmp_path)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     outside, old = dict(cwd=tmp_path, env=environment), ["tflite-runtime==2.14.*", "numpy==1.26.*"]
     succeed(tmp_path / "bin/pip", "install", "--no-compile", source, *old, **outside)
-    command = [tmp_path / "bin/clipdiet", "bench", "--runs", "2", "--json"]
+    refused = call(
+        tmp_path / "bin/clipdiet", "embed", "--text=a", "-oa.npy", "--backend=tflite", **outside
+    )
+    assert refused.returncode == 2 and "clipdiet export" in refused.stderr
+    command = [tmp_path / "bin/clipdiet", "bench", exported, "--runs", "2", "--json"]
     results = json.loads(succeed(*command, **outside))["results"]
     cosines = {r["backend"]: r["measured"]["golden"]["lowest_cosine"] for r in results}
     # Its own kernels rescale in fixed point, where XNNPACK and onnxruntime use float32.

@@ -22,6 +22,7 @@ from clipdiet.runtime.bundle import (
     RIVALS_FILE,
     SUFFIXES,
     TOKENIZER_FILE,
+    WORDS_FILE,
     Bundle,
     CodebookLayout,
     Figures,
@@ -94,6 +95,8 @@ def write_bundle(folder: Path, contents: Contents, formats: Sequence[Format]) ->
     towers.save(folder)
     definition = to_definition(json.loads(vocabulary.definition))
     (folder / TOKENIZER_FILE).write_bytes(definition.encode())
+    if vocabulary.words:
+        (folder / WORDS_FILE).write_bytes(vocabulary.words.encode())
     if contents.rivals is not None:
         (folder / RIVALS_FILE).write_bytes(contents.rivals.astype("<f2").tobytes())
     with progress.task("Writing " + ", ".join(formats), 2 * len(formats)) as advance:

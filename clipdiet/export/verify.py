@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from clipdiet.export import golden
 from clipdiet.export.formats import embedder, file_format, runtime_name
 from clipdiet.export.formats.ports import input_ports, output_port
 from clipdiet.export.formats.readback import differences
+from clipdiet.export.packaged import tower_folder
 from clipdiet.quant.graph import Graph
 from clipdiet.quant.simulate import simulate
 from clipdiet.quant.towers import Towers
@@ -80,7 +82,8 @@ def verify(
     towers = Towers.load(bundle.folder)
     checks = []
     feeds = golden_feeds(towers, bundle.read_vocabulary(), photos, texts)
-    with progress.task("Verifying", 2 * len(manifest.formats)) as advance:
+    steps = 2 * len(manifest.formats)
+    with tower_folder(bundle) as folder, progress.task("Verifying", steps) as advance:
         for tower, graph in towers.graphs.items():
             stated = getattr(manifest, tower)
             actual = towers.fingerprint(tower), input_ports(graph), output_port(graph)
@@ -91,7 +94,7 @@ def verify(
             expected = simulated(graph, feeds[tower])
             for kind in manifest.formats:
                 file = tower + SUFFIXES[kind]
-                cosine, found = _check_file(bundle, file, kind, graph, feeds[tower], expected)
+                cosine, found = _check_file(folder / file, kind, graph, feeds[tower], expected)
                 checks.append(FileCheck(file, runtime_name(kind), len(expected), cosine))
                 faults += [f"{file}: {fault}" for fault in found]
                 advance(1)
@@ -129,14 +132,14 @@ def simulated(graph: Graph, feeds: Sequence[Feed]) -> Vectors:
 
 
 def _check_file(
-    bundle: Bundle, file: str, kind: Format, graph: Graph, feeds: list[Feed], expected: Vectors
+    path: Path, kind: Format, graph: Graph, feeds: list[Feed], expected: Vectors
 ) -> tuple[float | None, list[str]]:
     """Read one file back and run it. Returns its lowest cosine with `expected`, and its faults."""
     reader = file_format(kind)
     faults: list[str] = []
     try:
-        faults += differences(reader.read(bundle.folder / file), graph)
-        actual = embedder(kind, bundle.folder / file, graph)(feeds)
+        faults += differences(reader.read(path), graph)
+        actual = embedder(kind, path, graph)(feeds)
         cosine = min(1.0, float(np.nan_to_num((actual * expected).sum(1)).min()))
     except ImportError:
         raise

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from clipdiet.errors import Damaged, InputError
+from clipdiet.export.packaged import can_write_tflite
 from clipdiet.gallery.catalogue import CATALOGUE_FILE, Catalogue, Entry, File
 from clipdiet.gallery.long_pictures import part_ids
 from clipdiet.gallery.sources import SOURCES_FILE, Sources
@@ -25,7 +26,15 @@ from clipdiet.runtime.index.journal import JOURNAL_FILE
 from clipdiet.runtime.index.updates import Updates
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pq.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
-from clipdiet.storage import is_being_replaced, is_vacant, locked, read_json, restore, write_record
+from clipdiet.storage import (
+    digest,
+    is_being_replaced,
+    is_vacant,
+    locked,
+    read_json,
+    restore,
+    write_record,
+)
 from clipdiet.teachers.load import load_model
 
 MODEL_FOLDER, LOCK_FILE = "model", "photos.lock"
@@ -209,11 +218,14 @@ def check_towers(folder: Path) -> None:
 
 def copy_towers(bundle: Bundle, folder: Path) -> None:
     """Write what a search needs of `bundle` into `folder`, as a bundle of its own."""
-    formats = tuple(kind for kind in bundle.manifest.formats if kind != "coreml")
+    left_out = (
+        ("coreml", "tflite") if bundle.is_in_package and not can_write_tflite() else ("coreml",)
+    )
+    formats = tuple(kind for kind in bundle.manifest.formats if kind not in left_out)
     wanted = [name for name in _KEPT_FILES if name in bundle.manifest.files]
     wanted += [f"{tower}.{kind}" for tower in ("image", "text") for kind in formats]
     folder.mkdir(exist_ok=True)
     for name in wanted:
         (folder / name).write_bytes(bundle.read(name))
-    files = {name: bundle.manifest.files[name] for name in wanted}
+    files = {name: digest(folder / name).hex() for name in wanted}
     write_record(folder / MANIFEST_FILE, replace(bundle.manifest, formats=formats, files=files))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clipdiet.runtime.encoder import Vectors, unit
-from clipdiet.runtime.score_scale import CLIP_SCALE, STARTER_SCALE, ScoreScale
+from clipdiet.runtime.score_scale import CLIP_SCALE, STUDENT_SCALE, ScoreScale
 
 CANDIDATES = 20
 """How many of the best hits are looked at."""
@@ -73,7 +73,7 @@ def as_fitted(evidence: Evidence, scale: ScoreScale, of_teacher: bool) -> Eviden
     """A text's evidence from a model of `scale`, in the units of the one that `MODELS` fit."""
     # A threshold lies between present things, which stand out further in a better model, and
     # absent ones, which do not.
-    factor = scale.lead_over(CLIP_SCALE if of_teacher else STARTER_SCALE) ** 0.5
+    factor = scale.lead_over(CLIP_SCALE if of_teacher else STUDENT_SCALE) ** 0.5
     return Evidence(evidence.fit / factor, evidence.per_score / factor, evidence.items)
 
 

@@ -201,7 +201,7 @@ def _pool_inner_maps(head: HeadBuilder, tower: Graph) -> list[str]:
     last_at_resolution = {
         node.shape[:2]: node.name
         for node in tower.topology.nodes
-        if node.activation != "none" and min(node.shape[:2]) > 1
+        if _is_activation(tower.topology, node) and min(node.shape[:2]) > 1
         if node.name in tower.affines and node.name not in tower.wide
     }
     deepest_first = list(reversed(last_at_resolution.values()))
@@ -210,11 +210,20 @@ def _pool_inner_maps(head: HeadBuilder, tower: Graph) -> list[str]:
         readers = tower.topology.readers[name]
         eight_bit = (node for node in readers if not node.real and node.name not in tower.wide)
         towers_mean = next((node.name for node in eight_bit if node.op == "mean"), None)
-        finer = Affine(float(_round_to_float16(tower.affines[name].scale / _FINER_MEAN)), 0)
+        own = tower.affines[name]
+        scale = float(_round_to_float16(own.scale / _FINER_MEAN))
+        finer = Affine(scale, min(128, round(_FINER_MEAN * own.zero_point)))
         pooled.append(towers_mean or head.node("mean", [name], finer))
         if depth:
             pooled.append(head.node("max", [name]))
     return pooled
+
+
+def _is_activation(topology: Topology, node: Node) -> bool:
+    """Whether it is a ReLU's output, or a map times its own gate, as in hardswish and SiLU."""
+    if node.op == "mul":
+        return topology.by_name[node.inputs[1]].inputs == node.inputs[:1]
+    return node.activation in ("relu", "relu6")
 
 
 def joined(tower: Graph, head: Graph) -> Graph:

@@ -4,12 +4,12 @@ import numpy as np
 
 from clipdiet.inspection.head import Balls, Features, HeadBuilder, Reals
 from clipdiet.quant.graph import Affine, Graph
-from clipdiet.runtime.score_scale import STARTER_SCALE, ScoreScale
+from clipdiet.runtime.score_scale import STUDENT_SCALE, ScoreScale
 
 _SCORES = Affine(1 / 8, 48)
 # A label must beat the background texts' mean by so many times their own mean excess over it.
 _MARGIN = 6.0
-# A frame is blank within this squared distance of a blank picture, as the starter's unit vectors.
+# A frame is blank within this squared distance of a blank picture, at STUDENT_SCALE.
 _BLANK_LIMIT = 0.06
 
 
@@ -39,7 +39,7 @@ def zero_shot_head(
     gain = 64 * np.sqrt(dim) / length
     with_squares = head.with_squares(head.centred("features", blanks.mean(0), np.full(dim, gain)))
     blank_rows = head.values(with_squares, blanks)
-    limit = scale.distance(_BLANK_LIMIT, on=STARTER_SCALE)
+    limit = scale.distance(_BLANK_LIMIT, on=STUDENT_SCALE)
     balls = Balls.around(list(blank_rows[:, None]), limit * (gain * length) ** 2)
     blankness = head.nearness(with_squares, balls, 2048, _SCORES)
     return head.decide(classes, [threshold, blankness])

@@ -26,11 +26,13 @@ TOKENIZER_FILE = "tokenizer.json"
 TOKEN_TABLE_FILE = "tokens.i8"
 TOKEN_ROWS_FILE = "token_rows.u16"
 RIVALS_FILE = "rivals.f16"
-TOKEN_FILES = (TOKENIZER_FILE, TOKEN_TABLE_FILE, TOKEN_ROWS_FILE)
+WORDS_FILE = "words.txt"
+TOKEN_FILES = (TOKENIZER_FILE, TOKEN_TABLE_FILE, TOKEN_ROWS_FILE, WORDS_FILE)
 SUFFIXES: dict[Format, str] = {"onnx": ".onnx", "tflite": ".tflite", "coreml": ".mlpackage"}
 # Where a runtime rounds a few results differently, all its rounding noise from there on is its own,
 # and it is as far from the simulation as each is from the float student.
 LOWEST_INEXACT_COSINE = 0.98
+FEWEST_MEASURED = 40
 STARTER = Path(__file__).parents[1] / "starter"
 
 
@@ -138,6 +140,13 @@ class Figures:
     """The share of the teacher's first `k` photos for a query that are among this model's."""
     text_to_image: Recall | None = None
     image_to_text: Recall | None = None
+    name_overlap: float | None = None
+    """As `overlap`, for the bare names of things that the photos show."""
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether there were enough photos for the figures to be more than chance."""
+        return self.photos >= FEWEST_MEASURED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +185,11 @@ class Manifest:
             raise ValueError("text_spec has a negative pad_id")
 
 
+def locate(source: StrPath) -> Path:
+    """The folder that `source` names: its own, or that of the model in the package."""
+    return STARTER if source == "starter" else Path(source)
+
+
 @dataclass(frozen=True)
 class Bundle:
     """A folder that holds an exported model."""
@@ -185,8 +199,8 @@ class Bundle:
 
     @classmethod
     def open(cls, source: StrPath) -> "Bundle":
-        """Read the manifest of `source`, which is a bundle's folder or the string `starter`."""
-        folder = STARTER if source == "starter" else Path(source)
+        """Read the manifest of `source`, which is a bundle's folder or `starter`."""
+        folder = locate(source)
         manifest = read_record(folder / MANIFEST_FILE, Manifest, "bundle", FORMAT_VERSION, oldest=2)
         for name in manifest.files:
             strictest = PureWindowsPath(name)  # It splits at both kinds of slash.
@@ -194,8 +208,18 @@ class Bundle:
                 raise InputError(f"{folder / MANIFEST_FILE}: {name!r} lies outside the bundle")
         return cls(folder, manifest)
 
+    @property
+    def is_in_package(self) -> bool:
+        """Such a model is stored only as its integer graphs. `read` writes a format from them."""
+        return self.folder == STARTER
+
     def read(self, name: str) -> bytes:
         """Read one file, and raise Damaged unless it has the manifest's checksum."""
+        tower, _, kind = name.partition(".")
+        if self.is_in_package and kind in self.manifest.formats:
+            from clipdiet.export.packaged import tower_file
+
+            return tower_file(self.read(f"{tower}.graph"), tower, kind)
         path = self.folder / name
         if name not in self.manifest.files or not path.is_file():
             raise Damaged(f"{self.folder}: the bundle is damaged ({name} is missing)")
@@ -206,7 +230,8 @@ class Bundle:
 
     def read_vocabulary(self) -> Vocabulary:
         """Read the tokenizer, with the way that the text tower takes its ids."""
-        return Vocabulary(self.read(TOKENIZER_FILE).decode(), self.manifest.text_spec)
+        words = self.read(WORDS_FILE).decode() if WORDS_FILE in self.manifest.files else ""
+        return Vocabulary(self.read(TOKENIZER_FILE).decode(), self.manifest.text_spec, words)
 
     def read_rivals(self) -> NDArray[np.float32] | None:
         """Read the embeddings of the queries that a search weighs its own against, if any."""

@@ -26,7 +26,7 @@ from clipdiet.runtime.bundle import (
 from clipdiet.runtime.encoder import Encoder, Vectors, as_texts, unit
 from clipdiet.runtime.pixels import Pixels
 from clipdiet.runtime.pq.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
-from clipdiet.runtime.score_scale import CLIP_SCALE, STARTER_SCALE, ScoreScale
+from clipdiet.runtime.score_scale import CLIP_SCALE, STUDENT_SCALE, ScoreScale
 from clipdiet.runtime.tokens import Tokenizer
 from clipdiet.storage import StrPath
 
@@ -105,7 +105,7 @@ class Model(Encoder):
 
     @property
     def score_scale(self) -> ScoreScale:
-        usual = CLIP_SCALE if self.manifest.origin.has_teachers_image_tower else STARTER_SCALE
+        usual = CLIP_SCALE if self.manifest.origin.has_teachers_image_tower else STUDENT_SCALE
         return self.manifest.score_scale or usual
 
     @property

@@ -38,6 +38,7 @@ def _stretch(own: float, other: float) -> float:
 
 
 # The two models on which clipdiet's thresholds were tuned.
-STARTER_SCALE = ScoreScale(100, 0.337, 2.37)
+STUDENT_SCALE = ScoreScale(100, 0.337, 2.37)
+"""That of a `tiny` student. One whose bundle states no scale is taken to have it."""
 CLIP_SCALE = ScoreScale(100, 0.49, 3.72)
 """That of `ViT-B-32/openai`."""

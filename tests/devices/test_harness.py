@@ -15,7 +15,7 @@ from clipdiet.pipeline.bench import bench
 from clipdiet.pipeline.devices import devices
 from clipdiet.runtime import Accelerator, Model, latency, load_within
 from clipdiet.runtime.backends import Runner, undelegated
-from clipdiet.runtime.bundle import STARTER, Bundle
+from clipdiet.runtime.bundle import Bundle
 from clipdiet.storage import write_record
 
 # A TfLiteDelegate whose Prepare takes no operator.
@@ -47,7 +47,9 @@ def test_a_delegate_that_takes_nothing_says_so(tmp_path):
         assert check_golden(Model.load(backend="tflite", accelerator=Accelerator(str(library)))).ok
     with pytest.raises(InputError, match="not a delegate"):
         Model.load(backend="tflite", accelerator=str(tmp_path / "missing.so"))
-    (with_xnnpack := Interpreter(str(STARTER / "image.tflite"))).allocate_tensors()
+    (
+        with_xnnpack := Interpreter(model_content=Bundle.open("starter").read("image.tflite"))
+    ).allocate_tensors()
     assert "CONV_2D" not in undelegated(with_xnnpack) and Model.load(backend="tflite").exact
 
 

@@ -57,9 +57,9 @@ def browser():
 
 
 @pytest.fixture
-def served(site, starter):
+def served(site, exported):
     """The page's bundle, which a test may change before it calls `visit`."""
-    yield shutil.copytree(starter.bundle.folder, site / "bundle")
+    yield shutil.copytree(exported, site / "bundle")
     shutil.rmtree(site / "bundle")
 
 

@@ -22,7 +22,8 @@ def quick(toy_teacher):
     stages = dict.fromkeys(("head", "image", "tune", "retext"), stage | {"epochs": 1})
     stages |= dict(text={"epochs": 0.5, "batch_size": 512}, tune=stage, int8=stage)
     words = dict(vocabulary_words=2100, nouns=100)
-    return load_recipe(teacher=toy_teacher, image_size=32, **words, **stages)
+    backbone = "mobilenetv4_conv_small.e2400_r224_in1k"  # Quicker than the preset's.
+    return load_recipe(teacher=toy_teacher, backbone=backbone, image_size=32, **words, **stages)
 
 
 @pytest.fixture(scope="session")

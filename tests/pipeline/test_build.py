@@ -49,6 +49,7 @@ def built(patterns, quick, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stages.Stages, "int8", int8)
+        patch.setattr("clipdiet.runtime.bundle.FEWEST_MEASURED", 10)  # For the whole report.
         result = build(
             patterns, tmp_path_factory.mktemp("built") / "bundle", start=None, recipe=quick
         )
@@ -231,7 +232,7 @@ def test_enough_photos_train_both_towers_within_the_drift(
     assert "earlier run" in result.forgetting[0].on and "old one is kept" in result.notes[-1]
     student = Run.open(tmp_path / "run").student().folder
     before, after = Towers.load(Path(built[0].bundle)), Towers.load(student)
-    assert all(after.fingerprint(tower) != before.fingerprint(tower) for tower in after.graphs)
+    assert [t for t in after.graphs if after.fingerprint(t) == before.fingerprint(t)] == []
     assert all(
         x.scale > 0.98 * before.image.affines[n].scale for n, x in after.image.affines.items()
     )

@@ -1,10 +1,9 @@
 import pytest
 
-from clipdiet.distill.presets import PRESETS
 from clipdiet.errors import InputError
 from clipdiet.pipeline.explore import explore
 
-TINY = [PRESETS["tiny"].backbone]
+TINY = ["mobilenetv4_conv_small.e2400_r224_in1k"]
 
 
 def test_the_frontier_holds_only_what_fits(patterns, toy_teacher):

@@ -150,7 +150,7 @@ def test_a_transformer_trains_on_vit_l_14_with_every_loss(patterns, quick, tmp_p
     built = build(patterns, tmp_path / "bundle", recipe=recipe, formats="onnx")
     model, curves = Model.load(built.bundle), Run.open(built.run).result().diagnostics.curves
     assert model.dim == model.codebook.dim == 768 and model.manifest.origin.preset == "small"
-    assert "softmax" in model.manifest.image.float_operators
+    assert model.manifest.image.float_operators == ()
     before, after = curves["image"].validation
     assert after != before and max(after, *curves["image"].training) < 2 * before
 

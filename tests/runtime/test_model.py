@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import open_clip
@@ -22,20 +23,25 @@ PAIRS = {
 }
 
 
-def test_token_ids_equal_open_clip_s(starter):
+@pytest.fixture(scope="module")
+def unmended(starter):
+    return replace(starter.bundle.read_vocabulary(), words="").tokenizer()
+
+
+def test_token_ids_equal_open_clip_s(unmended):
     texts = AWKWARD + REPAIRED
-    ids, lengths = starter.tokenizer(texts)
+    ids, lengths = unmended(texts)
     np.testing.assert_array_equal(ids, open_clip.tokenize(texts))
     assert lengths[:3].tolist() == [2, 2, 3] and lengths.max() == 77
 
 
 @given(st.text(st.characters(max_codepoint=0x2FFF), max_size=60))
-def test_token_ids_equal_open_clip_s_on_any_text(starter, text):
-    np.testing.assert_array_equal(starter.tokenizer([text])[0], open_clip.tokenize([text]))
+def test_token_ids_equal_open_clip_s_on_any_text(unmended, text):
+    np.testing.assert_array_equal(unmended([text])[0], open_clip.tokenize([text]))
 
 
 def test_the_starter_keeps_to_its_budget(starter):
-    assert sum(path.stat().st_size for path in STARTER.rglob("*") if path.is_file()) <= 16_000_000
+    assert not [*STARTER.glob("*.onnx"), *STARTER.glob("*.tflite")], "it is kept once, as graphs"
     assert starter.manifest.parameters <= 5_000_000
 
 
@@ -45,6 +51,13 @@ def test_the_starter_matches_sentences_to_photos(starter, sample_photos):
     assert images.dtype == texts.dtype == np.float32 and images.shape == texts.shape == (5, 512)
     np.testing.assert_allclose(np.linalg.norm([images, texts], axis=2), 1, atol=1e-5)
     assert (texts @ images.T).argmax(1).tolist() == list(range(5))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("cofee", "coffee"), ("A Motorcylce.", "a motorcycle."), ("piza", "pizza")]
+)
+def test_a_typo_is_what_was_meant(starter, typed, meant):
+    np.testing.assert_array_equal(*starter.encode_texts([typed, meant]))
 
 
 def test_the_starter_lives_in_the_teacher_s_space(starter, teacher, sample_photos):

@@ -2,13 +2,14 @@ import pytest
 
 from clipdiet.data.prompts import rival_prompts
 from clipdiet.gallery.relevance import Evidence, as_fitted
-from clipdiet.runtime.score_scale import CLIP_SCALE, STARTER_SCALE, ScoreScale
+from clipdiet.runtime.score_scale import CLIP_SCALE, ScoreScale
 from clipdiet.teachers.measure_scale import distance_and_lead
 
 
-def test_the_scales_that_thresholds_were_tuned_on_are_those_of_their_models(starter, teacher):
+def test_the_stated_scales_are_those_of_their_models(starter, teacher):
+    stated = starter.manifest.score_scale
     found = distance_and_lead(starter, starter.encode_texts(rival_prompts()))
-    assert found == pytest.approx((STARTER_SCALE.photo_distance, STARTER_SCALE.lead), rel=0.02)
+    assert found == pytest.approx((stated.photo_distance, stated.lead), rel=0.02)
     assert vars(teacher.score_scale) == pytest.approx(vars(CLIP_SCALE), rel=0.02)
 
 

@@ -107,6 +107,7 @@ def test_the_terms_are_those_of_the_model_card(tmp_path):
     assert find_checkpoint(folder).terms.startswith("apache-2.0")
 
 
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="this CPU has no bfloat16")
 def test_a_batch_in_bfloat16_stays_close(teacher, sample_photos):
     photos = sorted(sample_photos.iterdir())[:8]
     alone = np.vstack([teacher.encode_images([photo]) for photo in photos])

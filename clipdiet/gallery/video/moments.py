@@ -17,12 +17,12 @@ from clipdiet.gallery.video.reader import Video
 from clipdiet.runtime.encoder import Encoder, Vectors
 from clipdiet.runtime.pixels import DECODE_MARGIN, squash
 from clipdiet.runtime.pq.codebook import Codebook
-from clipdiet.runtime.score_scale import STARTER_SCALE
+from clipdiet.runtime.score_scale import STUDENT_SCALE
 
 RATE = 2.0
 """Frames a second that are looked at."""
 
-# The starter's cosines: with the last kept frame, the first of the scene, and the one just before.
+# At STUDENT_SCALE, cosines with the last kept frame, the scene's first, and the one just before.
 _DUPLICATE, _ALIKE, _CUT = 0.99, 0.9, 0.7
 # The cosine that a smeared frame mostly keeps with its own scene, and seldom has with another.
 _SAME_SCENE = 0.75
@@ -71,7 +71,7 @@ def kept_frames(video: Video, encoder: Encoder, rate: float = RATE) -> Iterator[
     A frame that damage has smeared starts a scene only if it shows something new.
     """
     duplicate, alike, cut_below, same_scene = (
-        encoder.score_scale.cosine(tuned, on=STARTER_SCALE)
+        encoder.score_scale.cosine(tuned, on=STUDENT_SCALE)
         for tuned in (_DUPLICATE, _ALIKE, _CUT, _SAME_SCENE)
     )
     kept = first = before = np.zeros(encoder.dim, np.float32)

@@ -11,7 +11,7 @@ from clipdiet.export.formats import coreml_file, coreml_replay, coreml_writer, e
 from clipdiet.export.formats.readback import differences
 from clipdiet.export.verify import simulated
 from clipdiet.quant.graph import Input
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.qat.network import pixel_input
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 8, 16, 3), np.uint8)

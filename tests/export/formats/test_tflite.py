@@ -10,9 +10,9 @@ from clipdiet.calibration.ranges import calibrate
 from clipdiet.export.formats import tflite_file
 from clipdiet.export.formats.tflite_writer import BUILTINS
 from clipdiet.quant.graph import Input
-from clipdiet.quant.lowering.rules import lower
+from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.qat.network import pixel_input
-from clipdiet.runtime.bundle import STARTER
+from clipdiet.runtime.bundle import Bundle
 
 
 def tensor(kind, rank=4, scale=0.5):
@@ -63,7 +63,7 @@ def test_a_file_declares_no_more_than_it_needs():
 @pytest.mark.parametrize("name", ["image.tflite", "text.tflite"])
 def test_buffers_start_at_multiples_of_16(exported, name):
     content = (exported / name).read_bytes()
-    assert content == (STARTER / name).read_bytes()
+    assert content == Bundle.open("starter").read(name)
     model, start = schema.Model.GetRootAs(content), np.frombuffer(content, np.uint8).ctypes.data
     buffers = [model.Buffers(i).DataAsNumpy() for i in range(1, model.BuffersLength())]
     assert {(buffer.ctypes.data - start) % 16 for buffer in buffers} == {0}

@@ -116,12 +116,12 @@ def test_settings_last_and_a_migration_takes_the_videos_along(photos, clips, tmp
 
 
 def test_a_predictor_is_trained_on_the_user_s_videos(sample_photos, clips, tmp_path):
-    film(clips / "a.mp4", scenes(sample_photos, 25, 0.6), rate=2)
+    film(clips / "a.mp4", scenes(sample_photos, 40, 0.7), rate=2)
     trained = train_predictor(clips, tmp_path / "mine.f16")
     assert list(trained.bytes_a_frame) == ["previous", "lstm", "trained"]
     index(clips, tmp_path / "gallery", predictor=trained.file)
     Path(trained.file).unlink()
-    assert 25 > search(tmp_path / "gallery", "a cup of coffee").hits[0].time >= 12.5
+    assert 40 > search(tmp_path / "gallery", "a cup of coffee").hits[0].time >= 20
     with pytest.raises(InputError, match="will not be replaced"):
         train_predictor(clips, clips / "a.mp4")
     with pytest.raises(InputError, match="training needs 20"):
