@@ -34,7 +34,7 @@ def tower_file(graph: bytes, tower: str, kind: str) -> bytes:
 @contextmanager
 def tower_folder(bundle: Bundle) -> Iterator[Path]:
     """A folder that holds the files of the towers of `bundle`, in each of its formats."""
-    if not bundle.is_in_package:
+    if not any(map(bundle.is_written_on_demand, bundle.manifest.formats)):
         yield bundle.folder
         return
     with TemporaryDirectory() as folder:

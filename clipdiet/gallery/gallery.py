@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from clipdiet.errors import Damaged, InputError
-from clipdiet.export.packaged import can_write_tflite
 from clipdiet.gallery.catalogue import CATALOGUE_FILE, Catalogue, Entry, File
 from clipdiet.gallery.long_pictures import part_ids
 from clipdiet.gallery.sources import SOURCES_FILE, Sources
@@ -218,12 +217,11 @@ def check_towers(folder: Path) -> None:
 
 def copy_towers(bundle: Bundle, folder: Path) -> None:
     """Write what a search needs of `bundle` into `folder`, as a bundle of its own."""
-    left_out = (
-        ("coreml", "tflite") if bundle.is_in_package and not can_write_tflite() else ("coreml",)
-    )
-    formats = tuple(kind for kind in bundle.manifest.formats if kind not in left_out)
+    formats = tuple(kind for kind in bundle.manifest.formats if kind != "coreml")
     wanted = [name for name in _KEPT_FILES if name in bundle.manifest.files]
-    wanted += [f"{tower}.{kind}" for tower in ("image", "text") for kind in formats]
+    # Writing TFLite needs an extra, which may be installed only later. ONNX is for a quick start.
+    stored = ["graph" if k == "tflite" and bundle.is_written_on_demand(k) else k for k in formats]
+    wanted += [f"{tower}.{kind}" for tower in ("image", "text") for kind in stored]
     folder.mkdir(exist_ok=True)
     for name in wanted:
         (folder / name).write_bytes(bundle.read(name))

@@ -96,7 +96,7 @@ def _runtimes(
     if not (backend or accelerator):
         providers = [name for name in onnx_providers() if not name.startswith("CPU")]
         runtimes += [("onnx", Accelerator(name)) for name in providers]
-        if can_write_tflite() if bundle.is_in_package else tflite_package():
+        if can_write_tflite() if bundle.is_written_on_demand("tflite") else tflite_package():
             runtimes.append(("tflite", None))
         if sys.platform == "darwin":
             runtimes.append(("coreml", Accelerator("CPU_AND_NE")))

@@ -208,15 +208,16 @@ class Bundle:
                 raise InputError(f"{folder / MANIFEST_FILE}: {name!r} lies outside the bundle")
         return cls(folder, manifest)
 
-    @property
-    def is_in_package(self) -> bool:
-        """Such a model is stored only as its integer graphs. `read` writes a format from them."""
-        return self.folder == STARTER
+    def is_written_on_demand(self, kind: str) -> bool:
+        """Whether the towers of this format are stored only as graphs, as `starter`'s are."""
+        files = self.manifest.files
+        is_offered = kind in ("onnx", "tflite") and kind in self.manifest.formats
+        return is_offered and f"image.{kind}" not in files and "image.graph" in files
 
     def read(self, name: str) -> bytes:
         """Read one file, and raise Damaged unless it has the manifest's checksum."""
         tower, _, kind = name.partition(".")
-        if self.is_in_package and kind in self.manifest.formats:
+        if tower in ("image", "text") and self.is_written_on_demand(kind):
             from clipdiet.export.packaged import tower_file
 
             return tower_file(self.read(f"{tower}.graph"), tower, kind)
