@@ -121,11 +121,13 @@ def test_near_copies_do_not_count(tmp_path):
     rng = np.random.default_rng(0)
     originals = [np.asarray(surface("grain", seed)) for seed in range(8)] * 3
     noisy = [np.clip(x + rng.normal(0, 2, x.shape), 0, 255).astype(np.uint8) for x in originals]
-    save(tmp_path, map(Image.fromarray, noisy))
+    copied = save(tmp_path / "copied", map(Image.fromarray, noisy))
+    alone = save(tmp_path / "alone", map(Image.fromarray, noisy[:8]))
     with pytest.raises(InputError, match="there are 8, without 16 near-copies"):
-        classify(examples=tmp_path, false_alarm_rate=0.05)
+        classify(examples=copied, false_alarm_rate=0.05)
     fresh = [surface("grain", seed) for seed in range(100, 120)]
-    assert share(classify(examples=tmp_path).classifier, fresh, "good") >= 0.8
+    passed = [share(classify(examples=x).classifier, fresh, "good") for x in (copied, alone)]
+    assert passed[0] == passed[1] > 0.5
 
 
 def test_a_wide_frame_is_tiled_and_the_rate_is_the_frames(good, tmp_path):

@@ -44,6 +44,7 @@ def adapted(tmp_path_factory, sample_photos):
     arguments = ["build", photos, "-o", folder / "b", *options]
     with pytest.MonkeyPatch.context() as patch:  # 30 unseen photos are too few to prove a gain.
         patch.setattr("clipdiet.runs.held_out.SIGNIFICANCE", 0.5)
+        patch.setattr("clipdiet.runtime.bundle.FEWEST_MEASURED", 10)  # And to show one.
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return folder, result.stdout

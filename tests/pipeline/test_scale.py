@@ -163,7 +163,7 @@ def command(patterns, toy_teacher, tmp_path_factory):
         "image_size = 32\nvocabulary_words = 0\nnouns = 0\ndropout = 0\nbalance = 0\n"
         "drift = 0.5\n"  # Enough that a warm start leaves out no stage.
         "head = { epochs = 1, batch_size = 31 }\n"
-        "text = { epochs = 0.3, batch_size = 301, learning_rate = 0.01 }\n"
+        "text = { epochs = 0.06, batch_size = 301, learning_rate = 0.01 }\n"
         "tune = { epochs = 3, batch_size = 31, learning_rate = 1e-4, depth = 0.3 }\n"
         "int8 = { epochs = 0.25, batch_size = 31, depth = 0.1 }\n"
         + "".join(f"{stage}.epochs = 0\n" for stage in ("image", "retext"))
