@@ -20,7 +20,7 @@ from clipdiet.runtime import Model
 from clipdiet.runtime.bundle import MANIFEST_FILE, STARTER, Bundle
 from clipdiet.storage import replacing_folder, write_record
 
-SENTENCES = {"tiny": (72_500, 41_000), "small": (72_500, 41_000)}
+SENTENCES = {"tiny": (72_500, 41_000), "small": (0, 5000)}
 """How many of Flickr30k's sentences each takes, and how many of the others."""
 
 

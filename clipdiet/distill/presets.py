@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from clipdiet.teachers import DEFAULT_TEACHER
+
 PresetName = Literal["tiny", "small", "base", "full"]
 
 
@@ -27,6 +29,7 @@ class Preset:
     classifier: str | None = None
     """A timm classifier of ImageNet's classes, which is a second teacher."""
     backbone_depth: float = 1.0
+    teacher: str = DEFAULT_TEACHER
 
 
 PRESETS: dict[PresetName, Preset] = {
@@ -39,8 +42,9 @@ PRESETS: dict[PresetName, Preset] = {
     "small": Preset(
         backbone="vit_small_patch14_dinov2.lvd142m",
         image_size=126,
-        text=TextShape(28_000, 160, 192, 1024),
+        text=TextShape(25_000, 160, 192, 1024),
         classifier="vit_small_patch16_224.augreg_in21k",
+        teacher="ViT-B-16-SigLIP2/webli",
     ),
 }
 # `full` has the teacher's two towers, and `base` the teacher's image tower with this.

@@ -207,7 +207,7 @@ def prepare(
 def _for_new_student(recipe: Recipe) -> tuple[str, PresetName, Preset | None]:
     """The teacher, and the student that is made anew."""
     name = recipe.preset or "tiny"
-    teacher = recipe.teacher or DEFAULT_TEACHER
+    teacher = recipe.teacher or (PRESETS[name].teacher if name in PRESETS else DEFAULT_TEACHER)
     teacher_space(teacher)  # Raises for an unknown teacher.
     if name not in PRESETS:
         if recipe.backbone or recipe.image_size or recipe.backbone_depth != 1:

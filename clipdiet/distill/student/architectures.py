@@ -12,13 +12,19 @@ from clipdiet.distill.presets import Preset, TextShape
 from clipdiet.errors import InputError
 from clipdiet.quant.graph import PIXELS, Input
 from clipdiet.quant.lowering import outliers
+from clipdiet.quant.lowering.pooled_token import only_the_pooled_token
 from clipdiet.quant.lowering.reshapes import Unsupported
 from clipdiet.quant.lowering.trace import lower
 from clipdiet.quant.qat.network import Network
 from clipdiet.runtime.tokens import CONTEXT_LENGTH
 
 _NARROW, _WIDE = 96, 768
-_PASSES = outliers.gain_on_first_skip, outliers.gain_after_patches, outliers.gains_through_attention
+_PASSES = (
+    only_the_pooled_token,
+    outliers.gain_on_first_skip,
+    outliers.gain_after_patches,
+    outliers.gains_through_attention,
+)
 
 
 class HubnessCorrection(nn.Sequential):
@@ -49,13 +55,18 @@ class ImageTower(nn.Module):
         self.correct_hubness = HubnessCorrection(dim)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = self.backbone.forward_features(pixels)
-        if x.ndim == 4:
-            pooled = x.mean((2, 3))
-        else:
-            patches = x[:, self.prefix :].mean(1)
-            pooled = torch.cat([x[:, 0], patches], 1) if self.prefix else patches
-        return self.correct_hubness(self.head(pooled))
+        return self.correct_hubness(self.head(self._pooled(pixels)))
+
+    def _pooled(self, pixels: Tensor) -> Tensor:
+        if not self.prefix:
+            x = self.backbone.forward_features(pixels)
+            return x.mean((2, 3) if x.ndim == 4 else 1)
+        # With the patches of the block before, the last one need only finish the class token.
+        before_last = max(0, len(self.backbone.blocks) - 2)
+        tokens, (patches,) = self.backbone.forward_intermediates(
+            pixels, [before_last], norm=True, output_fmt="NLC"
+        )
+        return torch.cat([tokens[:, 0], patches.mean(1)], 1)
 
 
 class TextBlock(nn.Module):
