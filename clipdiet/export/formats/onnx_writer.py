@@ -104,6 +104,10 @@ class _Writer:
         if value not in self.graph.constants:
             return self.convert("DequantizeLinear", self.stored.get(value, order), value)
         affine = self.graph.affines.get(value)
+        if affine and reader.op == "layer_norm" and value == reader.inputs[2]:
+            # Hexagon keeps a LayerNorm in integers only if its offset is int32, as a bias is.
+            offset = self.graph.constant_steps(value).ravel().astype(np.int32)
+            return self.build("DequantizeLinear", offset, np.float32(affine.scale))
         stored: NDArray = self.graph.constant_values(value)
         if affine:
             steps = self.graph.constant_steps(value)
