@@ -71,10 +71,12 @@ def test_a_backbone_lowers_and_every_format_computes_the_simulation(
         Network.from_graph(Graph.from_bytes(graph.to_bytes())).to_graph().affines == graph.affines
     )
     expected, found = in_every_format(graph, [{"pixels": p[None]} for p in pixels[:4]], tmp_path)
+    # Runtimes break ties differently, and random weights magnify that as they do all rounding.
+    by_rounding = 1 - (expected * unit(exact[:4].numpy())).sum(1).min()
     for kind in ("onnx", "tflite"):  # Random weights blow up float16's other roundings.
         if graph.exact:
             np.testing.assert_allclose(found[kind], expected, atol=1e-6)
-        assert (found[kind] * expected).sum(1).min() > 0.98
+        assert 1 - (found[kind] * expected).sum(1).min() < max(0.02, by_rounding)
 
 
 @pytest.mark.parametrize("name", ["image", "text"])
