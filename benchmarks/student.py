@@ -125,12 +125,12 @@ class Bench:
         texts = in_float.text.batches(*tokenizer(spread(self.training_texts(), 2048)))
         found = {"Float": exact}
         searched = partial(search, aim=Aim(FLOOR, ()), title="")
-        for name, method in (("Histogram ranges", quantize), ("Weighted ranges", searched)):
+        for name, method in (("a student", quantize), ("`full`", searched)):
             student = deepcopy(in_float)
             method(student.image, photo_batches(photos))
             method(student.text.network, [*np.random.default_rng(0).permutation(texts)])
             model = load_as_onnx(replace(self.contents, towers=student.to_towers()), WORK)
-            found[f"Calibration alone: {name.lower()}"] = self.embed(
+            found[f"Calibration alone, as for {name}"] = self.embed(
                 model.encode_pixels, model.encode_texts
             )
         rows = []

@@ -9,42 +9,62 @@ from copy import deepcopy
 import torch
 
 from clipdiet.calibration import Method, ranges
+from clipdiet.calibration.centre_keys import centre_keys
 from clipdiet.calibration.equalize import equalize
 from clipdiet.calibration.gptq import round_weights
 from clipdiet.calibration.rebalance import rebalance
 from clipdiet.calibration.samples import Batches
 from clipdiet.calibration.search import Aim, search
 from clipdiet.calibration.sensitivity import error_against_now, sensitivity
+from clipdiet.calibration.weighted_ranges import weighted_ranges
 from clipdiet.data.folders import spread
 from clipdiet.quant.qat.network import Network
 
 # A layer needs 16 bits if it has this share of all the layers' errors.
 _SENSITIVE = 0.05
+_TRANSFORMER_STRENGTH = 0.65
 _METHODS: tuple[Method, ...] = "mse", "percentile"
 
 
-def quantize(network: Network, batches: Batches) -> None:
-    """Quantize a float network: even out its channels, round its weights, and choose ranges."""
+def quantize(network: Network, batches: Batches) -> float:
+    """Quantize a float network: even out its channels, round its weights, and choose ranges.
+
+    Returns the mean 1 - cosine with the float network, on some of `batches`.
+    """
+    error = error_against_now(network, spread(batches, 4))
+    if network.topology.wide:
+        _quantize_transformer(network, batches)
+        return error(network)
     equalize(network, batches)
     rebalance(network, spread(batches, 4))
     round_weights(network, batches)
     observed = ranges.observe(network, batches)
-    error = error_against_now(network, spread(batches, 4))
 
     def error_of(method: Method) -> float:
         ranges.apply(network, observed, method)
         return error(network)
 
-    ranges.apply(network, observed, min(_METHODS, key=error_of))
+    errors = {method: error_of(method) for method in _METHODS}
+    best = min(errors, key=errors.__getitem__)
+    ranges.apply(network, observed, best)
+    return errors[best]
+
+
+def _quantize_transformer(network: Network, batches: Batches) -> None:
+    """It hangs much on a few large values, which a histogram would clip."""
+    centre_keys(network, spread(batches, 2))
+    equalize(network, batches, strength=_TRANSFORMER_STRENGTH)
+    round_weights(network, batches)
+    extremes = ranges.extremes(network, batches)
+    found = weighted_ranges(network, batches, extremes, lambda steps: None)
+    ranges.set_ranges(network, extremes | {group: own.limits for group, own in found.items()})
 
 
 @torch.no_grad()
 def quantize_to_floor(network: Network, batches: Batches, aim: Aim, tower: str) -> None:
     """As `quantize`. Where that falls below the floor, the settings are searched as a teacher's."""
     before = deepcopy(network.state_dict())
-    error = error_against_now(network, spread(batches, 4))
-    quantize(network, batches)
-    if 1 - error(network) < aim.floor:
+    if 1 - quantize(network, batches) < aim.floor:
         network.load_state_dict(before)
         search(network, batches, aim, f"Searching the {tower} tower")
 

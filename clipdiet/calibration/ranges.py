@@ -78,7 +78,6 @@ def _shared(
     network: Network, observed: Mapping[str, Histogram], method: Method, wide: Container[str] = ()
 ) -> dict[str, Range]:
     """Each value's range, which is that of its whole group."""
-    whole = network.topology.wide | network.topology.constants
     pooled = _squeezed(network.topology)
     ranges = {}
     for name, seen in observed.items():
@@ -86,7 +85,7 @@ def _shared(
             low, high = _min_max(*seen)
             ranges[name] = _HEADROOM * low, _HEADROOM * high
         else:
-            uncut = network.groups[name] in wide or name in whole
+            uncut = network.groups[name] in wide or name in network.topology.uncut
             ranges[name] = (_min_max if uncut else _METHODS[method])(*seen)
     return _by_group(network, ranges)
 

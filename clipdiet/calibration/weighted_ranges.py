@@ -69,8 +69,8 @@ def weighted_ranges(
 
     `advance` is called after each batch.
     """
-    whole = network.topology.wide | network.topology.constants
-    costs = {group: _Costs(limits) for group, limits in extremes.items() if group not in whole}
+    uncut = network.topology.uncut
+    costs = {group: _Costs(limits) for group, limits in extremes.items() if group not in uncut}
 
     def add(name: str, x: Tensor, gradient: Tensor) -> None:
         group = network.groups.get(name)

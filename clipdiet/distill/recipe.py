@@ -32,6 +32,8 @@ class Stage:
     text_learning_rate: Rate | None = None
     depth: Share = 1.0
     """How much of the image tower trains, counted from its output. The rest runs only once."""
+    keep_weights: bool = False
+    """Whether layers keep their weights, so that only biases, norms, tokens and ranges train."""
 
 
 @dataclass(frozen=True, config=_STRICT)

@@ -144,6 +144,11 @@ class Topology:
     def constants(self) -> frozenset[str]:
         return frozenset(node.name for node in self.nodes if node.op == "constant")
 
+    @cached_property
+    def uncut(self) -> frozenset[str]:
+        """The values whose range is never clipped."""
+        return self.wide | self.constants
+
     def type_of(self, node: Node, wide: Container[str] = ()) -> NumberType:
         """The type that the files compute `node` in, if the values `wide` have 16 bits too."""
         values = (node.name, *node.inputs)

@@ -56,7 +56,12 @@ def _begin_student(inputs: RunInputs, teacher: Teacher, work: Path) -> Stages:
     vocabulary = replace(start.vocabulary, words="") if start else Vocabulary(tokenizer_json())
 
     def prompts(with_vocabulary: bool) -> list[Sentence]:
-        return generated.for_student(inputs.recipe, with_vocabulary)
+        # More words than the token table has rows would only crowd each other.
+        assert inputs.preset
+        rows = len(start.towers.token_table) if start else inputs.preset.text.token_rows
+        words, nouns = (min(rows, n) for n in (inputs.recipe.vocabulary_words, inputs.recipe.nouns))
+        fitting = replace(inputs.recipe, vocabulary_words=words, nouns=nouns)
+        return generated.for_student(fitting, with_vocabulary)
 
     corpus, plan = _corpus(inputs, teacher, work, vocabulary, prompts)
     recipe = _in_teachers_range(inputs.recipe, teacher)

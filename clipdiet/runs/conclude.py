@@ -78,7 +78,7 @@ def conclude(
     elif inputs.start and (plan.keep_ranges or no_old_photos):
         chosen = replace(trained, codebook=inputs.start.codebook)
     else:
-        chosen = replace(trained, codebook=_choose_codebook(model, corpus, inputs, plan))
+        chosen = replace(trained, codebook=_choose_codebook(model, inputs, stages))
 
     held_out = reserved.only_held_out()
     on_held_out = {name: reserved.held_out_part(vectors) for name, vectors in embedded.items()}
@@ -141,11 +141,13 @@ def _notes(plan: Plan, no_old_photos: bool, kept_start: bool) -> Iterator[str]:
         )
 
 
-def _choose_codebook(model: Model, corpus: Corpus, inputs: RunInputs, plan: Plan) -> Codebook:
+def _choose_codebook(model: Model, inputs: RunInputs, stages: Stages) -> Codebook:
     """A new codebook, unless the starting model's serves the validation photos better."""
+    corpus, plan = stages.corpus, stages.plan
     texts = _codebook_queries(corpus)
-    # The teacher's towers are slow in 8 bits too, and its embeddings are as good as at hand.
-    embed = partial(_embed, model, corpus) if inputs.preset else corpus.photo_targets.unit
+    # A new model's embeddings in float are at hand, and serve as well as those of its file.
+    in_float = stages.float_vectors if inputs.preset else corpus.photo_targets.unit
+    embed = in_float if plan.fresh or not inputs.preset else partial(_embed, model, corpus)
     if inputs.is_new_full:
         queries = corpus.text_targets.unit(texts)
     else:

@@ -145,7 +145,7 @@ def test_a_transformer_trains_on_vit_l_14_with_every_loss(patterns, quick, tmp_p
         text=Stage(epochs=0.1, batch_size=64, learning_rate=0.01),
         image=Stage(epochs=0.5, batch_size=8, learning_rate=1e-3, depth=0.5),
         **dict.fromkeys(("tune", "retext", "head"), replace(quick.tune, epochs=0)),
-        int8=Stage(epochs=0.25, batch_size=8, learning_rate=1e-4, depth=0.2),
+        int8=Stage(epochs=0.25, batch_size=8, learning_rate=1e-4, depth=0.7),
     )
     built = build(patterns, tmp_path / "bundle", recipe=recipe, formats="onnx")
     model, curves = Model.load(built.bundle), Run.open(built.run).result().diagnostics.curves

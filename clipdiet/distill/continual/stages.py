@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from clipdiet.calibration.quantize import requantize
-from clipdiet.calibration.samples import CALIBRATION_PHOTOS, photo_batches
+from clipdiet.calibration.samples import CALIBRATION_PHOTOS, Batches, photo_batches
 from clipdiet.data.disk_array import Positions, some
 from clipdiet.distill.continual.head import adapt_head, with_one
 from clipdiet.distill.continual.replay import ReplaySet, largest_step, price
@@ -143,7 +143,7 @@ class ContinualStages(Stages):
             return TextEmbedder(text, cache.corpus)
         return Precomputed(cache.vectors(image) if role == "photos" else cache.texts(text))
 
-    def _quantize(self, tower: str, batches: list[dict]) -> None:
+    def _quantize(self, tower: str, batches: Batches) -> None:
         old = self.replay.corpus
         if tower == "image":
             count = min(CALIBRATION_PHOTOS, 2 * len(self.corpus.train))

@@ -16,11 +16,13 @@ from clipdiet import progress
 from clipdiet.data.disk_array import Positions, chunks, some
 from clipdiet.distill.corpus.corpus import Corpus
 from clipdiet.distill.corpus.names import class_names, meaning
+from clipdiet.distill.student.timm_models import load_timm
 from clipdiet.errors import InputError
 from clipdiet.runtime.pixels import Pixels
 from clipdiet.teachers.cache import TeacherCache
 
-_MOST_PHOTOS = 16_000
+# Enough for a regression on its features.
+_MOST_PHOTOS, _PHOTOS_A_FEATURE = 16_000, 13
 _PATCH = 16
 
 
@@ -45,12 +47,12 @@ def check_classifier(name: str) -> None:
 def classify(name: str, corpus: Corpus, device: torch.device) -> Classified:
     """Run the timm classifier `name` on some of the training photos, or read the teacher cache."""
     size = _PATCH * math.ceil(corpus.pixels.shape[0] / _PATCH)
-    model = _load(name, size).to(device)
+    model = load_timm("classifier", name, size).eval().to(device)
     layer = model.get_classifier()
     if not isinstance(layer, nn.Linear):
         raise InputError(f"classifier {name}: does not end in one linear layer")
     cache = TeacherCache(f"classifier {name} at {size}", layer.in_features)
-    photos = some(np.sort(corpus.train), _MOST_PHOTOS)
+    photos = some(np.sort(corpus.train), min(_MOST_PHOTOS, _PHOTOS_A_FEATURE * layer.in_features))
     parts = []
     with progress.task("Classifier: photos", len(photos)) as advance:
         for part in chunks(photos, 16):
@@ -77,16 +79,6 @@ def _synsets(name: str) -> list[str]:
             "To train without one, set losses.prototypes = 0."
         )
     return ImageNetInfo(subset).label_names()
-
-
-def _load(name: str, size: int) -> Any:
-    config = timm.get_pretrained_cfg(name)
-    sized: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
-    try:
-        return timm.create_model(name, pretrained=True, **sized).eval()
-    except Exception as error:  # timm, the hub and the file readers each have their own.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"classifier {name}: timm cannot load it ({reason})") from error
 
 
 @torch.no_grad()

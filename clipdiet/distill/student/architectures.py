@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from clipdiet.distill.presets import Preset, TextShape
+from clipdiet.distill.student.timm_models import load_timm
 from clipdiet.errors import InputError
 from clipdiet.quant.graph import PIXELS, Input
 from clipdiet.quant.lowering import outliers
@@ -113,13 +113,7 @@ def image_network(
     `depth` is the share of its blocks to keep. With `pretrained` off nothing is downloaded, which
     makes this a quick check of `backbone`.
     """
-    try:
-        config = timm.get_pretrained_cfg(backbone)
-        sized: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
-        model = timm.create_model(backbone, pretrained=pretrained, num_classes=0, **sized)
-    except Exception as error:  # timm, the hub and the file readers each have their own.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"backbone {backbone}: timm cannot load it ({reason})") from error
+    model = load_timm("backbone", backbone, size, pretrained, num_classes=0)
     try:
         if depth < 1:
             _shorten(model, size, depth)

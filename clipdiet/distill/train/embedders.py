@@ -128,15 +128,41 @@ class PhotoEmbedder(Embedder):
         """The layer features of the last call, by layer."""
 
     def forward(self, positions: Positions) -> Tensor:
+        return self._embedding(self._values(positions))
+
+    def _values(self, positions: Positions, *more: str) -> dict[str, Tensor]:
         whole = self.device.type == "cuda" or self.cut == self.output
         parts = []
         for part in chunks(positions, len(positions) if whole else _CHUNK):
             given = read_value(self.cut, self.rows, part, self.device)
-            parts.append(self.network.compute(given, [self.output, *self.taps]))
-        values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            parts.append(self.network.compute(given, [self.output, *self.taps, *more]))
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _embedding(self, values: dict[str, Tensor]) -> Tensor:
         self.layer_features = self.adapters(values) if self.adapters and self.training else {}
         x = values[self.output].flatten(1)
         return F.normalize((self.head(x) if self.head else x).float())
+
+
+class StreamEmbedder(PhotoEmbedder):
+    """Also compares a transformer's tokens at the value `stream` with the float student's, `exact`.
+
+    All its tokens say far more about the rounding than a photo's one embedding does.
+    """
+
+    def __init__(
+        self, network: Network, cut: str, rows: DiskArray, stream: str, exact: DiskArray
+    ) -> None:
+        super().__init__(network, cut, rows, None, None)
+        self.stream, self.exact = stream, exact
+        self.error = torch.zeros(())
+        """The tokens' mean 1 - cosine in the last call."""
+
+    def forward(self, positions: Positions) -> Tensor:
+        values = self._values(positions, self.stream)
+        alike = F.cosine_similarity(values[self.stream], self.read(self.exact, positions), dim=-1)
+        self.error = 1 - alike.mean()
+        return self._embedding(values)
 
 
 def read_value(

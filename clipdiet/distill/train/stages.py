@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from clipdiet import progress
 from clipdiet.calibration.quantize import quantize_to_floor
-from clipdiet.calibration.samples import CALIBRATION_PHOTOS, photo_batches
+from clipdiet.calibration.samples import Batches as Inputs
 from clipdiet.calibration.search import Aim, search
 from clipdiet.cluster import Cluster
 from clipdiet.data.disk_array import DiskArray, Positions, some
@@ -22,12 +23,14 @@ from clipdiet.distill.corpus.classifier import Classified, classify
 from clipdiet.distill.corpus.corpus import Corpus
 from clipdiet.distill.corpus.layer_features import Adapters
 from clipdiet.distill.recipe import Losses, Recipe, Stage
-from clipdiet.distill.student.student import Student, TextTower, head_of
+from clipdiet.distill.student.student import Student, head_of
+from clipdiet.distill.train.calibration_inputs import photo_inputs, text_inputs, with_any_tokens
 from clipdiet.distill.train.embedders import (
     Embedder,
     PhotoEmbedder,
     Precomputed,
     StandardisedHead,
+    StreamEmbedder,
     TextEmbedder,
 )
 from clipdiet.distill.train.factored_table import FactoredTable
@@ -39,6 +42,7 @@ from clipdiet.distill.train.trainer import Curve, Distiller, fit
 from clipdiet.quant.pq.train import MIN_VECTORS, train_codebook
 from clipdiet.quant.qat.network import Network
 from clipdiet.quant.quantizer import ProductQuantizer
+from clipdiet.runtime.encoder import Vectors
 from clipdiet.storage import replacing
 
 # With fewer photos, a warm start keeps its codebook and ranges. With fewer captioned photos, it
@@ -46,7 +50,6 @@ from clipdiet.storage import replacing
 ENOUGH_PHOTOS = 1000
 FLOAT_FILE = "float.pt"
 
-_CALIBRATION_TEXTS = 2048
 _SAMPLE = 4096
 _METRIC_SAMPLES = 20_000
 _PROMPT_SHARE = 0.75
@@ -81,26 +84,6 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 2**29)
-
-
-def _with_any_tokens(batches: list[dict], tower: TextTower, seed: int) -> list[dict]:
-    """Shuffle texts of all lengths together, and give every fourth random tokens for its words.
-
-    The prompts are English, and the ranges have to hold the teacher's other languages too.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    tokens, mask = (torch.cat([batch[name] for batch in batches]) for name in ("tokens", "mask"))
-    order = torch.randperm(len(tokens), generator=generator)
-    tokens, mask = tokens[order], mask[order]
-    # Neither the first token nor the last, which may be markers.
-    is_word = (mask.roll(-1, 2) * mask).bool()
-    is_word[:, :, 0] = False
-    drawn = torch.randint(len(tower.table), is_word[::4].shape[:3], generator=generator)
-    tokens[::4] = torch.where(is_word[::4], tower.table.detach()[drawn], tokens[::4])
-    size = len(batches[0]["tokens"])
-    return [
-        {"tokens": x, "mask": m} for x, m in zip(tokens.split(size), mask.split(size), strict=True)
-    ]
 
 
 @dataclass
@@ -204,6 +187,8 @@ class Stages:
             return None
         network = self.student.image
         recipe = self.recipe
+        cut = cut_at(network.topology, stage.depth)
+        rows = self._cache.photos(network, cut)
         embedders: dict[str, Embedder] = {}
         if not self.plan.keep_ranges:  # All that is left to learn is to stay the float student.
             target = self.student.float_student(self.folder / FLOAT_FILE).requires_grad_(False)
@@ -211,11 +196,22 @@ class Stages:
             embedders["teacher_texts"] = TextEmbedder(target.text, self.corpus)
             recipe = replace(recipe, losses=_MATCH_ALONE)
             network.drop_path = 0
-        cut = cut_at(network.topology, stage.depth)
-        rows = self._cache.photos(network, cut)
-        embedders["photos"] = PhotoEmbedder(network, cut, rows, None, self._adapters(recipe))
+            # The image stage has left the float student's tokens at its cut on the disk.
+            stream = cut_at(network.topology, recipe.image.depth)
+            if stream in network.topology.wide and recipe.image.depth < stage.depth:
+                exact = self._cache.photos(target.image, stream)
+                embedders["photos"] = StreamEmbedder(network, cut, rows, stream, exact)
+        if "photos" not in embedders:
+            embedders["photos"] = PhotoEmbedder(network, cut, rows, None, self._adapters(recipe))
         embedders["texts"] = self._texts(self.plan.train_text)
         return self._fit("int8", stage, embedders, "Training under INT8", recipe)
+
+    @torch.no_grad()
+    def float_vectors(self, photos: Positions) -> Vectors:
+        """A new float student's embeddings of some photos, from features that are at hand."""
+        network = self.student.float_student(self.folder / FLOAT_FILE).image
+        features = torch.from_numpy(self._cache.features(network)[photos]).float()
+        return F.normalize(network({head_of(network.topology).inputs[0]: features})).numpy()
 
     @cached_property
     def _cache(self) -> FeatureCache:
@@ -242,9 +238,10 @@ class Stages:
         )
 
     def _calibrate(self) -> None:
-        inputs = {"image": self._photo_batches(), "text": self._text_batches()}
+        corpus, text, seed = self.corpus, self.student.text, self.recipe.seed
+        inputs = {"image": photo_inputs(corpus, seed), "text": text_inputs(corpus, text, seed)}
         if self.plan.calibrate_only:  # There the float student is the teacher.
-            inputs["text"] = _with_any_tokens(inputs["text"], self.student.text, self.recipe.seed)
+            inputs["text"] = with_any_tokens(inputs["text"], text, seed)
             for tower, network in self.student.networks.items():
                 search(network, inputs[tower], self.plan.aim, f"Calibrating the {tower} tower")
             return
@@ -255,22 +252,7 @@ class Stages:
                 self._quantize(tower, inputs[tower])
                 advance(1)
 
-    def _calibration_rows(self) -> tuple[Positions, Positions]:
-        """The training photos and the training texts, each in a random order."""
-        rng = np.random.default_rng(self.recipe.seed)
-        return rng.permutation(self.corpus.train), rng.permutation(self.corpus.training_texts)
-
-    def _photo_batches(self) -> list[dict]:
-        return photo_batches(self.corpus.pixels[self._calibration_rows()[0][:CALIBRATION_PHOTOS]])
-
-    def _text_batches(self) -> list[dict]:
-        tower, corpus = self.student.text, self.corpus
-        # A padded text costs as much as a photo.
-        count = CALIBRATION_PHOTOS if tower.padded else _CALIBRATION_TEXTS
-        texts = self._calibration_rows()[1][:count]
-        return tower.batches(corpus.ids[texts], corpus.lengths[texts])
-
-    def _quantize(self, tower: str, batches: list[dict]) -> None:
+    def _quantize(self, tower: str, batches: Inputs) -> None:
         quantize_to_floor(self.student.networks[tower], batches, self.plan.aim, tower)
 
     def _texts(self, trained: bool) -> Embedder:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from clipdiet.calibration.search import search
+from clipdiet.distill.train.calibration_inputs import photo_inputs, text_inputs
 from clipdiet.distill.train.embedders import TextEmbedder
 from clipdiet.distill.train.stages import FLOAT_FILE, Schedule, Stages, save_weights
 from clipdiet.distill.train.trainer import Curve
@@ -30,7 +31,7 @@ class TextStages(Stages):
         """Quantize the teacher's image tower."""
 
         def run() -> None:
-            batches = self._photo_batches()
+            batches = photo_inputs(self.corpus, self.recipe.seed)
             search(self.student.image, batches, self.plan.aim, "Calibrating the image tower")
 
         self.cluster.update(self.student.eval(), run)
@@ -49,4 +50,4 @@ class TextStages(Stages):
     def _calibrate(self) -> None:
         text_alone = self.student.text.state_dict(prefix="text.")
         save_weights(text_alone, self.folder / FLOAT_FILE)
-        self._quantize("text", self._text_batches())
+        self._quantize("text", text_inputs(self.corpus, self.student.text, self.recipe.seed))

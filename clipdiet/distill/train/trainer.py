@@ -21,7 +21,13 @@ from clipdiet.data.disk_array import Positions
 from clipdiet.distill.corpus.batches import Batch, Batches
 from clipdiet.distill.recipe import Recipe, Stage
 from clipdiet.distill.train import losses
-from clipdiet.distill.train.embedders import Embedder, PhotoEmbedder, Precomputed, StandardisedHead
+from clipdiet.distill.train.embedders import (
+    Embedder,
+    PhotoEmbedder,
+    Precomputed,
+    StandardisedHead,
+    StreamEmbedder,
+)
 from clipdiet.distill.train.losses import Embeddings, StepOutputs
 from clipdiet.distill.train.muon import MuonAdamW, is_matrix
 from clipdiet.distill.train.prototypes import Prototypes
@@ -76,6 +82,14 @@ class Distiller(L.LightningModule):
         self.sides = nn.ModuleDict({**teacher, **embedders})
         self.helpers = nn.ModuleDict(helpers)
         self.batches, self.stage, self.recipe = batches, stage, recipe
+        self.kept = [
+            parameter
+            for name, parameter in self._trained().items()
+            if stage.keep_weights and name.endswith(("direction", "log_scale"))
+        ]
+        """The weights that this stage alone does not train."""
+        for parameter in self.kept:
+            parameter.requires_grad_(False)
         wanted = math.ceil(stage.epochs * batches.steps)
         self.rounds = math.ceil(wanted / min(batches.steps, _LONGEST_ROUND))
         self.round_steps = math.ceil(wanted / self.rounds)
@@ -150,6 +164,8 @@ class Distiller(L.LightningModule):
         self.advance(1)
         loss = self.loss(self.batches.training(self.global_step), losses.ALL)
         self._losses.append(loss.detach())
+        if isinstance(photos := self.embedder("photos"), StreamEmbedder):
+            loss = loss + self.recipe.losses.match * photos.error
         rng = np.random.default_rng([self.recipe.seed, 2, self.global_step])
         for role, draw in self._replayed.items():
             rows = draw(self.stage.batch_size // 2, rng)
@@ -259,4 +275,6 @@ def fit(
     with torch.no_grad():
         for name, parameter in distiller.cpu().eval().named_parameters():
             parameter.copy_(distiller.best.get(name, parameter))
+    for parameter in distiller.kept:
+        parameter.requires_grad_(True)
     return distiller.curve

@@ -124,10 +124,15 @@ class GraphBuilder:
     def _use_16_bits(self, topology: Topology) -> None:
         """Make the float values integers: of 16 bits, where all their operators can take those.
 
-        That is the residual stream. Attention's scores and weights get 8.
+        That is the residual stream, with the patch embedding that starts it: a plain background
+        gives all its patches the same rounding error. Attention's scores and weights get 8.
         """
         wide = {name for name in topology.real - topology.constants if _can_widen(topology, name)}
         wide |= {node.inputs[0] for node in topology.nodes if node.op == "layer_norm"}
+        for stem in topology.readers.get("pixels", []):
+            readers = topology.readers[stem.name]
+            if stem.op == "conv" and readers and all(node.name in wide for node in readers):
+                wide.add(stem.name)
         integers = tuple(replace(node, real=False) for node in topology.nodes)
         groups = replace(topology, nodes=integers).groups(*COPYING)
         firsts = {groups[name] for name in wide}
