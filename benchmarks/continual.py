@@ -1,11 +1,11 @@
-"""Adapt the starter to steel defects, and measure the gain and what it forgets of Flickr8k."""
+"""Adapt a model to steel defects, and measure the gain and what it forgets of Flickr8k."""
 
 import shutil
 import time
 from pathlib import Path
 
 import numpy as np
-from embeddings import WORK, arguments, print_table
+from embeddings import WORK, arguments, print_table, teacher_photos
 from training_data import link
 
 from clipdiet.cli.console import running
@@ -17,6 +17,7 @@ from clipdiet.distill.recipe import Recipe
 from clipdiet.pipeline.distill import distill
 from clipdiet.runs.folder import Run
 from clipdiet.runtime import Model
+from clipdiet.runtime.bundle import Bundle
 from clipdiet.teachers.cache import cached_texts
 from clipdiet.teachers.load import load_teacher
 
@@ -24,15 +25,19 @@ REPLAYED = 1000
 
 
 def main() -> None:
-    data = arguments(__doc__).parse_args().data
+    parser = arguments(__doc__)
+    parser.add_argument("--model", default="starter")
+    parser.add_argument("--default-only", action="store_true", help="adapt in only the first way")
+    options = parser.parse_args()
+    data, start = options.data, options.model
     steel, flickr = (read_folders([data / x / "test"])[0] for x in ("steel-defects", "flickr8k"))
     captions = [text for sample in flickr for text in sample.captions]
     owners = np.repeat(np.arange(len(flickr)), [len(sample.captions) for sample in flickr])
     old = link(spread(read_folders([data / "flickr8k/train"])[0], REPLAYED), WORK / "replayed")
 
-    teacher = load_teacher()
+    teacher = load_teacher(Bundle.open(start).manifest.origin.space)
     prompts = generated_prompts()
-    targets = teacher.encode_images([sample.path for sample in steel])
+    targets = teacher_photos(teacher, [sample.path for sample in steel])
     asked = cached_texts(teacher, prompts).astype(np.float32)
     nearest = np.unique(top_k(targets, asked, NEAREST_TEXTS))
     truth = top_k(asked[nearest], targets, 10)
@@ -45,16 +50,17 @@ def main() -> None:
         agreed = (new * targets).sum(1).mean(), agreement(found, truth).mean()
         return [*(f"{x:.3f}" for x in agreed), f"{there.r5:.1f}", f"{back.r5:.1f}"]
 
-    rows = [["The starter", *measure("starter"), ""]]
-    for name, general, recipe in (
+    ways = (
         ("Continual, with no old data", [], Recipe()),
         (f"Continual, replaying {REPLAYED:,} Flickr photos", [old], Recipe()),
         ("Plain fine-tuning", [], Recipe(continual=False)),
-    ):
+    )
+    rows = [[f"`{start}`", *measure(start), ""]]
+    for name, general, recipe in ways[:1] if options.default_only else ways:
         run, began = WORK / f"continual-{len(rows)}.run", time.process_time()
         shutil.rmtree(run, ignore_errors=True)
         with running(as_json=False):
-            distill(data / "steel-defects/train", run, general=general, recipe=recipe)
+            distill(data / "steel-defects/train", run, general=general, start=start, recipe=recipe)
         seconds = f"{time.process_time() - began:.0f}"
         rows.append([name, *measure(Run.open(run).student().folder), seconds])
     print(f"{len(steel)} steel photos and {len(nearest)} prompts; {len(flickr)} Flickr photos")

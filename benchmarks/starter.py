@@ -1,7 +1,7 @@
 """Train a student from its backbone, on all the general training data.
 
-`tiny` is the starter. With --install it replaces the one in the package, if that is measurably
-worse on the run's held-out photos.
+`tiny` is the starter. With --install the student replaces its preset's in the package, if that is
+measurably worse on the run's held-out photos.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from clipdiet.pipeline.distill import distill
 from clipdiet.pipeline.export import export
 from clipdiet.runs.folder import Run
 from clipdiet.runtime import Model
-from clipdiet.runtime.bundle import MANIFEST_FILE, STARTER, Bundle
+from clipdiet.runtime.bundle import IN_PACKAGE, MANIFEST_FILE, Bundle
 from clipdiet.storage import replacing_folder, write_record
 
 SENTENCES = {"tiny": (72_500, 41_000), "small": (0, 5000)}
@@ -34,6 +34,13 @@ def install(run: Path, folder: Path) -> None:
         write_record(fresh / MANIFEST_FILE, replace(manifest, formats=formats))
 
 
+def is_better(run: Run, shipped: Path) -> bool:
+    held_out = run.held_out_set()
+    new, old = (held_out.embed(Model.load(model)) for model in (run.student_folder, shipped))
+    print(held_out.only_held_out().figures("shipped", held_out.held_out_part(old)))
+    return held_out.prefers(new, old)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--preset", choices=SENTENCES, default="tiny")
@@ -47,14 +54,10 @@ def main() -> None:
     with running(as_json=False):
         result = distill(photo_folders(options.data), run, start=None, texts=texts, recipe=recipe)
         print(*result.figures, sep="\n")
-        if preset != "tiny":
-            return
-        held_out = Run.open(run).held_out_set()
-        new, old = (held_out.embed(Model.load(m)) for m in (Run.open(run).student_folder, STARTER))
-        print(held_out.only_held_out().figures("shipped", held_out.held_out_part(old)))
-        better = held_out.prefers(new, old)
+        shipped = IN_PACKAGE[preset]
+        better = not shipped.exists() or is_better(Run.open(run), shipped)
         if options.install and better:
-            install(run, STARTER)
+            install(run, shipped)
         print("It is better than the shipped one." if better else "It is no measurable gain.")
 
 

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +38,8 @@ from clipdiet.teachers.load import load_teacher
 
 # Training has the seeds 0 and 1.
 TYPO_SEEDS = 100, 101, 102
+IMAGENET = 1
+"""Its place among the test sets."""
 ORIGINAL = 500
 """About the size that Flickr8k's photos had."""
 
@@ -68,15 +70,15 @@ def test_sets(data: Path) -> list[tuple[list[Path], Questions]]:
 
 @dataclass(frozen=True)
 class Vectorised:
-    """One model's photos and texts of each test set."""
+    """One model's photos and texts of each test set that it was run on."""
 
-    photos: list[Vectors]
-    texts: list[Vectors]
+    photos: list[Vectors | None]
+    texts: list[Vectors | None]
 
 
 class Bench:
-    def __init__(self, data: Path, preset: str) -> None:
-        self.data, self.preset = data, preset
+    def __init__(self, data: Path, preset: str, spare_teacher: bool) -> None:
+        self.data, self.preset, self.spare_teacher = data, preset, spare_teacher
         self.run = Run.open(WORK / f"{preset}.run")
         self.contents = Contents.read(self.run.student())
         self.model = Model.load(self.run.student_folder)
@@ -84,17 +86,21 @@ class Bench:
         self.paths, self.questions = zip(*test_sets(data), strict=True)
         self.pixels = [pixels_of(paths, self.model.image_size) for paths in self.paths]
         self.ours = self.embed(self.model.encode_pixels, self.model.encode_texts)
-        self.theirs = Vectorised(
-            [teacher_photos(self.teacher, paths) for paths in self.paths],
-            [own.embed(partial(teacher_texts, self.teacher)) for own in self.questions],
-        )
+
+    @cached_property
+    def theirs(self) -> Vectorised:
+        photos, texts = [None] * 3, [None] * 3
+        for at in [IMAGENET] if self.spare_teacher else range(3):
+            photos[at] = teacher_photos(self.teacher, self.paths[at])
+            texts[at] = self.questions[at].embed(partial(teacher_texts, self.teacher))
+        return Vectorised(photos, texts)
 
     def embed(self, photos: Callable, texts: Callable) -> Vectorised:
         return Vectorised([*map(photos, self.pixels)], [q.embed(texts) for q in self.questions])
 
     def scores(self, photos: Vectorised, texts: Vectorised) -> list:
         parts = zip(self.questions, photos.photos, texts.texts, strict=True)
-        return [questions.score(*vectors) for questions, *vectors in parts]
+        return [None if x is None or y is None else own.score(x, y) for own, x, y in parts]
 
     def accuracy(self) -> None:
         towers = {"teacher": self.theirs, "student": self.ours}
@@ -105,6 +111,9 @@ class Bench:
             ("teacher", "student"),
         ):
             flickr, imagenet, caltech = self.scores(towers[image], towers[text])
+            if flickr is None:
+                rows.append([image, text, "", f"{imagenet.top1:.1f}", "", "", ""])
+                continue
             recalls = " / ".join(f"{r:.1f}" for r in vars(flickr.text_to_image).values())
             figures = (
                 imagenet.top1,
@@ -151,15 +160,15 @@ class Bench:
 
     def names(self) -> None:
         """ImageNet's top-1 with the teacher's photos, by how the right class is asked for."""
-        photos, truth = self.theirs.photos[1], self.questions[1].answers
+        photos, truth = self.theirs.photos[IMAGENET], self.questions[IMAGENET].answers
         names = [name.lower() for name in IMAGENET_CLASSES]
         unmended = replace(self.contents.vocabulary, words="")
         plain = load_as_onnx(replace(self.contents, vocabulary=unmended), WORK)
         towers = partial(teacher_texts, self.teacher), self.model.encode_texts, plain.encode_texts
 
-        def top1(texts: list[str], asked: np.ndarray | slice = slice(None)) -> list[float]:
-            found = ((photos[asked] @ encode(texts).T).argmax(1) for encode in towers)
-            return [100 * float(np.mean(own == truth[asked])) for own in found]
+        def top1(texts: list[str], asked=slice(None), spared=self.spare_teacher) -> list[float]:
+            found = ((photos[asked] @ encode(texts).T).argmax(1) for encode in towers[spared:])
+            return [np.nan] * spared + [100 * float(np.mean(x == truth[asked])) for x in found]
 
         def prompts(names: list[str]) -> list[str]:
             return [CLASS_PROMPT.format(name) for name in names]
@@ -169,12 +178,12 @@ class Bench:
         has_other = np.isin(truth, list(others))
         renamed = prompts([others.get(at, name) for at, name in enumerate(names)])
         rows = {
-            '"a photo of a {name}."': top1(prompts(IMAGENET_CLASSES)),
+            '"a photo of a {name}."': top1(prompts(IMAGENET_CLASSES), spared=False),
             "The bare name": top1(names),
             "The plural": top1([*map(wordnet.plural, names)]),
             "One typo in each name": np.mean(typos, 0),
             f"{len(others)} classes by a name that was never taught, "
-            f"{has_other.sum()} photos": top1(renamed, has_other),
+            f"{has_other.sum()} photos": top1(renamed, has_other, spared=False),
         }
         header = ["Asked as", "Teacher", "Student", "Without `words.txt`"]
         print_table(header, [[name, *(f"{x:.1f}" for x in row)] for name, row in rows.items()])
@@ -243,8 +252,10 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--preset", choices=("tiny", "small"), default="tiny")
     parser.add_argument("--only", choices=PARTS, action="append")
+    spare = "run the teacher on ImageNet's prompts and photos alone"
+    parser.add_argument("--spare-teacher", action="store_true", help=spare)
     options = parser.parse_args()
-    bench = Bench(options.data, options.preset)
+    bench = Bench(options.data, options.preset, options.spare_teacher)
     print(f"{options.preset}: {bench.model.manifest.parameters:,} parameters\n")
     for part in options.only or PARTS:
         getattr(bench, part)()

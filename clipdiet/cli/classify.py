@@ -58,7 +58,7 @@ def command(
         Option(help="Write NAME.onnx, NAME.tflite or NAME.mlpackage, or all three for NAME."),
     ] = None,
     model: Annotated[
-        str | None, Option(help="A bundle, starter (the default), teacher or teacher:NAME.")
+        str | None, Option(help="A bundle, starter (default), small, teacher or teacher:NAME.")
     ] = None,
     backend: options.Backend = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,

@@ -9,7 +9,7 @@ from clipdiet.cli.console import print_json, running
 
 
 def command(
-    bundle: Annotated[str | None, Argument(help="A bundle, a run or starter to try.")] = None,
+    bundle: Annotated[str | None, Argument(help="A bundle, a run, starter or small.")] = None,
     device: Annotated[list[str] | None, Option(help="Only this one. May be repeated.")] = None,
     json: options.Json = False,
 ) -> None:

@@ -7,7 +7,7 @@ from clipdiet.cli.console import print_json, running, say
 
 
 def command(
-    bundle: Annotated[str, Argument(help="A bundle, a run, or starter.")],
+    bundle: Annotated[str, Argument(help="A bundle, a run, starter or small.")],
     data: options.Folders,
     json: options.Json = False,
 ) -> None:

@@ -7,7 +7,7 @@ from clipdiet.cli.console import print_json, running
 
 
 def command(
-    run: Annotated[str, Argument(help="A finished run, a bundle, or starter.")],
+    run: Annotated[str, Argument(help="A finished run, a bundle, starter or small.")],
     output: options.BundleOut,
     formats: options.Formats = None,
     device: options.Device = None,

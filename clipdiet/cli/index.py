@@ -22,7 +22,7 @@ def command(
     ] = None,
     model: Annotated[
         str | None,
-        Option(help="A bundle, starter or teacher. Default: the index's own, or starter."),
+        Option(help="A bundle, starter, small or teacher. Default: the index's own, or starter."),
     ] = None,
     code_bytes: Annotated[int | None, Option(help="8, 16, 32, 64 or 128 bytes a photo.")] = None,
     prune: Annotated[

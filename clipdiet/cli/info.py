@@ -7,7 +7,9 @@ from clipdiet.cli.console import print_json, running, say
 
 
 def command(
-    path: Annotated[str, Argument(help="A bundle, starter, a run, an index or a classifier.")],
+    path: Annotated[
+        str, Argument(help="A bundle, starter, small, a run, an index or a classifier.")
+    ],
     json: options.Json = False,
 ) -> None:
     """Say what a bundle, run, gallery or classifier holds, and whether it is whole."""

@@ -17,7 +17,7 @@ Data = Annotated[
 General = Annotated[
     list[Path] | None, Option(help="Old or general photos to replay. May be given many times.")
 ]
-ModelName = Annotated[str, Option(help="A bundle, starter, teacher or teacher:NAME.")]
+ModelName = Annotated[str, Option(help="A bundle, starter, small, teacher or teacher:NAME.")]
 Backend = Annotated[BackendName | None, Option(help="The runtime. ONNX if the bundle has it.")]
 Folders = Annotated[list[Path], Argument(help="Folders of photos.")]
 Formats = Annotated[
@@ -28,7 +28,7 @@ Floor = Annotated[float, Option(help="The least mean cosine with the float stude
 BundleOut = Annotated[Path, Option("--output", "-o", help="The bundle's folder.")]
 
 Start = Annotated[
-    str, Option("--from", help="Start from a bundle, a run, starter, or none (the backbone).")
+    str, Option("--from", help="Start from a bundle, a run, starter, small or none (the backbone).")
 ]
 Texts = Annotated[Path | None, Option(help="A file of queries like your users', one a line.")]
 ManyTexts = Annotated[

@@ -11,7 +11,7 @@ from clipdiet.gallery.video.moments import RATE
 def command(
     videos: Annotated[list[Path], Argument(help="Videos, or folders of them.")],
     output: Annotated[Path, Option("--output", "-o", help="The predictor's file.")],
-    model: Annotated[str, Option(help="A bundle, or starter.")] = "starter",
+    model: Annotated[str, Option(help="A bundle, starter or small.")] = "starter",
     fps: Annotated[float, Option(help="Frames to look at a second.")] = RATE,
     json: options.Json = False,
 ) -> None:

@@ -10,7 +10,7 @@ from clipdiet.cli.console import print_json, printable, running, say
 
 
 def command(
-    bundle: Annotated[str, Argument(help="A bundle, or starter.")],
+    bundle: Annotated[str, Argument(help="A bundle, starter or small.")],
     data: Annotated[
         Path | None, Option(help="Also check on this folder's photos and captions.")
     ] = None,

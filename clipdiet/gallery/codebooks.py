@@ -10,6 +10,8 @@ from clipdiet.data.walk import Exclusions, Walk, is_photo
 from clipdiet.errors import InputError
 from clipdiet.gallery.embedding import PhotoEmbedder
 from clipdiet.quant.pq.train import MIN_VECTORS, train_codebook, usual_code_bytes
+from clipdiet.runtime.bundle import Bundle
+from clipdiet.runtime.encoder import Encoder
 from clipdiet.runtime.model import Model
 from clipdiet.runtime.pq.codebook import Codebook
 
@@ -25,16 +27,17 @@ def choose_codebook(
 ) -> Codebook:
     """The model's own if it has that size, and otherwise one trained on the photos in `root`."""
     encoder = embedder.encoder
-    shipped = encoder if isinstance(encoder, Model) else Model.load("starter")
-    fits = shipped.space == encoder.space and code_bytes in (None, shipped.codebook.code_bytes)
-    if fits and not retrain and shipped is encoder:
-        return shipped.codebook
+    ready = None if retrain else _ready_codebook(encoder)
+    if ready and code_bytes not in (None, ready.code_bytes):
+        ready = None
+    if ready and isinstance(encoder, Model):
+        return ready
     photos = filter(is_photo, chain.from_iterable(Walk(exclusions).media(root)))
     sample = nsmallest(_TRAINING_PHOTOS, photos, key=lambda path: crc32(ascii(path).encode()))
-    # The starter's codebook knows only the directions that a student puts out, so a teacher's
+    # A student's codebook knows only the directions that the student puts out, so a teacher's
     # gallery is better served by its own, given enough photos to train one.
-    if fits and not retrain and len(sample) < 4 * MIN_VECTORS:
-        return shipped.codebook
+    if ready and len(sample) < 4 * MIN_VECTORS:
+        return ready
     if len(sample) < MIN_VECTORS:
         raise InputError(
             f"training a codebook takes {MIN_VECTORS} photos, and there are {len(sample)}. "
@@ -44,3 +47,11 @@ def choose_codebook(
     is_student = isinstance(encoder, Model) and encoder.manifest.origin.preset != "full"
     queries = encoder.encode_sentences(generated_prompts() if is_student else few_prompts())
     return train_codebook(vectors, queries, code_bytes or usual_code_bytes(encoder.dim))
+
+
+def _ready_codebook(encoder: Encoder) -> Codebook | None:
+    """A bundle's own, or for a teacher that of its student in the package."""
+    if isinstance(encoder, Model):
+        return encoder.codebook
+    student = Bundle.in_package(lambda manifest: manifest.origin.space == encoder.space)
+    return Model(student, "onnx").codebook if student else None

@@ -25,6 +25,7 @@ from clipdiet.gallery.gallery import (
     own_model,
 )
 from clipdiet.gallery.sources import Sources
+from clipdiet.runtime.bundle import Bundle
 from clipdiet.runtime.encoder import Encoder
 from clipdiet.runtime.index.folder import initialize
 from clipdiet.runtime.index.index import Index
@@ -89,16 +90,24 @@ class Repair:
         try:
             check_towers(towers)
         except InputError as damage:
-            source = self._given or Model.load("starter")
-            same = journal.image_tower == source.image_tower if journal else self._given
-            if not (same and isinstance(source, Model)):
+            source = self._bundle_that_built(journal)
+            if source is None:
                 raise Damaged(
                     f"{damage}. Name the model that built the gallery with --model, or delete the "
                     "gallery and index again."
                 ) from damage
             self._found.append(str(damage))
             with replacing_folder(towers) as fresh:
-                copy_towers(source.bundle, fresh)
+                copy_towers(source, fresh)
+
+    def _bundle_that_built(self, journal: Journal | None) -> Bundle | None:
+        """The given model, or else one of the package, unless `journal` names another tower."""
+        given, tower = self._given, journal and journal.image_tower
+        if given is None:
+            return Bundle.in_package(lambda manifest: manifest.image.fingerprint == tower)
+        if isinstance(given, Model) and tower in (None, given.image_tower):
+            return given.bundle
+        return None
 
     def _mend_index(self, catalogue: Catalogue) -> None:
         try:

@@ -23,9 +23,9 @@ def distill(
 ) -> RunResult:
     """Train a student on the photos in `data`, mixed with `general` ones, into the run `output`.
 
-    `start` is a bundle, a run, `starter`, or None for the pretrained backbone. A model is held to
-    what it knew, on the `general` photos and on synthetic data. The same call resumes a run that
-    was stopped, and returns at once for one that has finished. Under `torchrun`, every process
+    `start` is a bundle, a run, `starter`, `small`, or None for the pretrained backbone. A model is
+    held to what it knew, on the `general` photos and on synthetic data. The same call resumes a run
+    that was stopped, and returns at once for one that has finished. Under `torchrun`, every process
     makes this call. A student that cannot fit `device` is refused first.
     """
     profile = load_profile(device) if device else None

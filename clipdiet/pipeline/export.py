@@ -52,7 +52,7 @@ def export(
     device: StrPath | Profile | None = None,
     floor: float = FLOOR,
 ) -> Exported:
-    """Write a run, a bundle or `starter` as the bundle `output`, with its report beside it.
+    """Write a run, a bundle, `starter` or `small` as the bundle `output`, with a report beside it.
 
     The bundle is written aside, and takes its place only once it has passed `verify`, has fitted
     `device` and, for a run, has kept a cosine of `floor` with the float student. Otherwise

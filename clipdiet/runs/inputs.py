@@ -29,7 +29,7 @@ from clipdiet.quant.graph import Graph, Topology
 from clipdiet.runs.fidelity import FLOOR
 from clipdiet.runs.folder import Run, open_student
 from clipdiet.runs.held_out import HeldOutSet
-from clipdiet.runtime.bundle import Bundle
+from clipdiet.runtime.bundle import SMALL, Bundle
 from clipdiet.storage import StrPath, as_paths
 from clipdiet.teachers import DEFAULT_TEACHER
 from clipdiet.teachers.languages import check_languages
@@ -178,9 +178,9 @@ def prepare(
     if not data:
         raise InputError("no folder of photos was given")
     sources = Source.open(data), Source.open(general)
-    # The starter is `tiny`, so any other preset has only its backbone to start from.
-    fresh = start in (None, "none") or (start == "starter" and recipe.preset not in (None, "tiny"))
-    bundle = None if fresh else open_student(start or "")
+    if start == "starter" and recipe.preset not in (None, "tiny"):
+        start = _in_package(recipe)
+    bundle = None if start in (None, "none") else open_student(start or "")
     image = None
     if bundle and (recipe.preset, bundle.manifest.origin.preset) == ("base", "full"):
         recipe = replace(recipe, teacher=_teacher_of_full(recipe, bundle))
@@ -202,6 +202,19 @@ def prepare(
     if profile:
         inputs.check_fit(profile)
     return inputs
+
+
+def _in_package(recipe: Recipe) -> Path | None:
+    """The package's `small`, unless the recipe asks for a student of another kind."""
+    small = PRESETS["small"]
+    is_alike = (
+        recipe.preset == "small"
+        and recipe.teacher in (None, small.teacher)
+        and recipe.backbone in (None, small.backbone)
+        and recipe.image_size in (None, small.image_size)
+        and recipe.backbone_depth == 1
+    )
+    return SMALL if is_alike else None
 
 
 def _for_new_student(recipe: Recipe) -> tuple[str, PresetName, Preset | None]:

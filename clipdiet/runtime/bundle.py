@@ -1,6 +1,7 @@
 """A bundle's `manifest.json`, and access to its files that checks them against it."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Literal
@@ -33,7 +34,9 @@ SUFFIXES: dict[Format, str] = {"onnx": ".onnx", "tflite": ".tflite", "coreml": "
 # and it is as far from the simulation as each is from the float student.
 LOWEST_INEXACT_COSINE = 0.98
 FEWEST_MEASURED = 40
-STARTER = Path(__file__).parents[1] / "starter"
+STARTER, SMALL = (Path(__file__).parents[1] / name for name in ("starter", "small"))
+IN_PACKAGE = {"tiny": STARTER, "small": SMALL}
+"""The models that ship in the package, by their preset."""
 
 
 @dataclass(frozen=True)
@@ -186,8 +189,15 @@ class Manifest:
 
 
 def locate(source: StrPath) -> Path:
-    """The folder that `source` names: its own, or that of the model in the package."""
-    return STARTER if source == "starter" else Path(source)
+    """The folder that `source` names: its own, or that of a model in the package.
+
+    A bundle or a run of the user's that is called `small` comes before the package's.
+    """
+    if source == "starter":
+        return STARTER
+    own = Path(source)
+    is_taken = any((own / name).exists() for name in (MANIFEST_FILE, "run.json"))
+    return SMALL if source == "small" and not is_taken else own
 
 
 @dataclass(frozen=True)
@@ -199,7 +209,7 @@ class Bundle:
 
     @classmethod
     def open(cls, source: StrPath) -> "Bundle":
-        """Read the manifest of `source`, which is a bundle's folder or `starter`."""
+        """Read the manifest of `source`, which is a bundle's folder, `starter` or `small`."""
         folder = locate(source)
         manifest = read_record(folder / MANIFEST_FILE, Manifest, "bundle", FORMAT_VERSION, oldest=2)
         for name in manifest.files:
@@ -208,8 +218,13 @@ class Bundle:
                 raise InputError(f"{folder / MANIFEST_FILE}: {name!r} lies outside the bundle")
         return cls(folder, manifest)
 
+    @classmethod
+    def in_package(cls, wanted: Callable[[Manifest], bool]) -> "Bundle | None":
+        """The first model of the package whose manifest is `wanted`."""
+        return next((x for x in map(cls.open, IN_PACKAGE.values()) if wanted(x.manifest)), None)
+
     def is_written_on_demand(self, kind: str) -> bool:
-        """Whether the towers of this format are stored only as graphs, as `starter`'s are."""
+        """Whether the towers of this format are stored only as graphs, as in the package."""
         files = self.manifest.files
         is_offered = kind in ("onnx", "tflite") and kind in self.manifest.formats
         return is_offered and f"image.{kind}" not in files and "image.graph" in files

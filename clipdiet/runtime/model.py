@@ -85,7 +85,7 @@ class Model(Encoder):
         threads: int | None = None,
         accelerator: Accelerator | str | None = None,
     ) -> "Model":
-        """Load a bundle's folder, or `starter`. `backend` defaults to ONNX if the bundle has it."""
+        """Load a bundle's folder, `starter` or `small`. `backend` is ONNX if the bundle has it."""
         bundle = Bundle.open(source)
         target = Accelerator(accelerator) if isinstance(accelerator, str) else accelerator
         return cls(bundle, backend or (*bundle.manifest.formats, "onnx")[0], threads, target)

@@ -18,7 +18,7 @@ ModelSource = StrPath | Encoder
 
 
 def load_model(source: ModelSource = "starter", backend: Backend | None = None) -> Encoder:
-    """Load a bundle, `starter` or a teacher as an encoder.
+    """Load a bundle, `starter`, `small` or a teacher as an encoder.
 
     `teacher` is the default teacher and `teacher:NAME` any other. Both need the build extra.
     """

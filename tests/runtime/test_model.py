@@ -69,10 +69,11 @@ def test_the_starter_lives_in_the_teacher_s_space(starter, teacher, sample_photo
 
 
 @pytest.mark.parametrize("backend", ["onnx", "tflite"])
-def test_each_back_end_gives_the_golden_vectors_from_many_threads(backend):
-    model = Model.load("starter", backend)
-    golden = json.loads((STARTER / "golden/expected.json").read_text())
-    picture = STARTER / "golden/picture.png"
+@pytest.mark.parametrize(("name", "lowest"), [("starter", 0.9999), ("small", 0.99)])
+def test_each_back_end_gives_the_golden_vectors_from_many_threads(name, lowest, backend):
+    model = Model.load(name, backend)
+    golden = json.loads(model.bundle.read("golden/expected.json"))
+    picture = model.bundle.folder / "golden/picture.png"
     cases = [(model.encode_images, picture, golden["picture"], model.manifest.image)]
     cases += [(model.encode_texts, s["text"], s, model.manifest.text) for s in golden["sentences"]]
 
@@ -82,7 +83,7 @@ def test_each_back_end_gives_the_golden_vectors_from_many_threads(backend):
         return encode([item])[0] @ wanted / np.linalg.norm(wanted)
 
     with ThreadPoolExecutor(4) as pool:
-        assert min(pool.map(cosine, cases * 4)) > 0.9999
+        assert min(pool.map(cosine, cases * 4)) > lowest
 
 
 def test_inputs_of_every_kind(starter, sample_photos):
