@@ -47,6 +47,7 @@ class Cluster:
 
     def __init__(self, precision: Precision = "auto") -> None:
         self.precision = precision
+        self._leading = False
         cuda = torch.cuda.is_available()
         launched = TorchElasticEnvironment.detect()
         if precision == "auto" and cuda:
@@ -74,8 +75,9 @@ class Cluster:
 
         `step` is called with one function for each of `shared`. That function gives the same rows,
         but divides the items among all processes, which wait for such calls until the step ends.
+        Within such a step the others are waiting already, so there it is a plain call.
         """
-        if self.size == 1:
+        if self.size == 1 or self._leading:
             return step(*shared)
         outcome = self._lead(step, shared) if self.rank == 0 else self._follow(shared)
         if isinstance(outcome, ClipdietError):
@@ -97,10 +99,13 @@ class Cluster:
             self.fabric.broadcast(_Request(number, items))
             return self._divide(shared[number], items)
 
+        self._leading = True
         try:
             outcome = step(*(partial(ask_all, number) for number in range(len(shared))))
         except ClipdietError as error:
             outcome = error
+        finally:
+            self._leading = False
         return self.fabric.broadcast(outcome)
 
     def _follow(self, shared: Sequence[RowWork]) -> Any:

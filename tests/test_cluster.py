@@ -23,6 +23,8 @@ assert [Cluster().first(lambda: os.environ["RANK"]) for _ in range(2)] == ["0", 
 ranks = lambda items: [int(os.environ["RANK"]) + item for item in items]
 divided = Cluster().first(lambda shared: [*shared([10, 20, 30]), *shared([40])], ranks)
 assert divided == [10, 21, 31, 41]
+cluster = Cluster()
+assert cluster.first(lambda: 1 + cluster.first(lambda shared: shared([10, 20]), ranks)[1]) == 21
 cycle = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))]
 cycle.append(cycle)
 del cycle
