@@ -55,7 +55,7 @@ def main() -> None:
         result = distill(photo_folders(options.data), run, start=None, texts=texts, recipe=recipe)
         print(*result.figures, sep="\n")
         shipped = IN_PACKAGE[preset]
-        better = not shipped.exists() or is_better(Run.open(run), shipped)
+        better = is_better(Run.open(run), shipped)
         if options.install and better:
             install(run, shipped)
         print("It is better than the shipped one." if better else "It is no measurable gain.")

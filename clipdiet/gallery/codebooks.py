@@ -13,7 +13,7 @@ from clipdiet.quant.pq.train import MIN_VECTORS, train_codebook, usual_code_byte
 from clipdiet.runtime.bundle import Bundle
 from clipdiet.runtime.encoder import Encoder
 from clipdiet.runtime.model import Model
-from clipdiet.runtime.pq.codebook import Codebook
+from clipdiet.runtime.pq.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook
 
 _TRAINING_PHOTOS = 4000
 
@@ -54,4 +54,6 @@ def _ready_codebook(encoder: Encoder) -> Codebook | None:
     if isinstance(encoder, Model):
         return encoder.codebook
     student = Bundle.in_package(lambda manifest: manifest.origin.space == encoder.space)
-    return Model(student, "onnx").codebook if student else None
+    if student is None:
+        return None
+    return Codebook.from_files(student.read(CENTROIDS_FILE), student.read(TRANSFORMS_FILE))
