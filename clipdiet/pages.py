@@ -10,6 +10,21 @@ from clipdiet.errors import InputError
 from clipdiet.storage import replacing
 
 _MARK = b'<!doctype html>\n<meta name="generator" content="clipdiet">'
+PICTURES_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+  :root { color-scheme: light dark; }
+  body { font: 14px/1.4 system-ui, sans-serif; margin: 1.5rem; overflow-wrap: anywhere; }
+  main { display: grid; grid-template-columns: repeat(auto-fill, minmax(10rem, 1fr)); gap: 1rem; }
+  figure { margin: 0; }
+  figure img, figure p { width: 100%; aspect-ratio: 1; object-fit: contain; background: #8882; margin: 0; }
+  h1 img { height: 6rem; vertical-align: middle; }
+  table { margin: 1rem 0; }
+  td { padding-right: 1.5rem; }
+  small { display: block; opacity: .7; }
+</style>
+"""  # noqa: E501
 
 
 def check_page(path: Path, role: str) -> None:

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def command(
-    bundles: Annotated[list[str] | None, Argument(help="Bundles. Default: starter.")] = None,
+    bundles: Annotated[
+        list[str] | None, Argument(help="Bundles or classifiers. Default: starter.")
+    ] = None,
     backend: Annotated[BackendName | None, Option(help="Only this runtime.")] = None,
     accelerator: Annotated[
         str | None,
@@ -64,7 +66,7 @@ def _print(found: "Bench") -> None:
             notes.append(f"{name}: {result.error}")
             continue
         times = [
-            f"{x.p50_ms:.2f} / {x.p95_ms:.2f}"
+            f"{x.p50_ms:.2f} / {x.p95_ms:.2f}" if x else ""
             for x in (measured.image, measured.text, measured.search)
         ]
         rest = [f"{measured.photos_a_second:.1f}", f"{measured.peak_megabytes or ''}"]

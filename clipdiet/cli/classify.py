@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from clipdiet.runtime.classifier import Verdict
 
 _NONE = "(none of these)"
-_COLUMNS = ("path", "status", "label", "score", "x", "y", "width", "height", "tiles", "error")
+_COLUMNS = (
+    *("path", "status", "label", "score", "x", "y", "width", "height", "tiles", "error"),
+    *("defect", "box"),
+)
 _WIDEST_TABLE = 12
 
 
@@ -39,8 +42,9 @@ def command(
     classifier: Annotated[Path | None, Option(help="A file that --export wrote.")] = None,
     false_alarm_rate: Annotated[
         float | None,
-        Option(help="The share of frames like the examples to reject. 0.05; 0.02 for classes."),
+        Option(help="The share of good frames to reject: 0.05. Without a good class, 0.02."),
     ] = None,
+    limit: options.Limit = None,
     good: Annotated[
         str | None, Option(help="The class that every tile of a good frame has. Default: good.")
     ] = None,
@@ -53,12 +57,23 @@ def command(
     settle: Annotated[
         float, Option(help="Seconds that a watched file must stay the same before it is read.")
     ] = 0.25,
+    heatmaps: Annotated[
+        Path | None, Option(help="A folder for pictures of where each frame differs.")
+    ] = None,
     export: Annotated[
         list[Path] | None,
         Option(help="Write NAME.onnx, NAME.tflite or NAME.mlpackage, or all three for NAME."),
     ] = None,
     model: Annotated[
-        str | None, Option(help="A bundle, starter (default), small, teacher or teacher:NAME.")
+        str | None,
+        Option(help="A bundle, starter, small or teacher:NAME. Default: small with a good class."),
+    ] = None,
+    backbone: Annotated[str | None, Option(help="A timm model, in place of --model.")] = None,
+    size: Annotated[
+        int | None, Option(help="The model's input, in pixels. Default: one that suits the tiles.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(help="One of `clipdiet devices`: take the best model that fits it.")
     ] = None,
     backend: options.Backend = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
@@ -88,7 +103,11 @@ def command(
             examples=examples,
             classifier=classifier,
             model=model,
+            backbone=backbone,
+            size=size,
+            device=device,
             backend=backend,
+            limit=limit,
             false_alarm_rate=false_alarm_rate,
             good=good,
             region=_parse_numbers(roi, "--roi", "X,Y,WIDTH,HEIGHT", 4),
@@ -96,11 +115,12 @@ def command(
             overlap=overlap,
             watch=watch,
             settle=settle,
+            heatmaps=heatmaps,
             export=export or [],
         )
         streaming = not isinstance(done.results, list)
         if streaming or not json:
-            for line in _summary_lines(done, show_trial=classifier is None):
+            for line in _summary_lines(done, show_trial=bool(examples or export)):
                 echo(printable(line), err=json or as_csv or streaming)
         if as_csv:
             _write_csv(_COLUMNS)
@@ -144,7 +164,7 @@ def _print_list(done: "Classification", json: bool, as_csv: bool) -> _Tally:
 
 def _print_stream(done: "Classification", json: bool, as_csv: bool) -> _Tally:
     """Print each verdict as it comes, until the frames end or Ctrl-C is pressed."""
-    from clipdiet.inspection.conformal import tile_notes
+    from clipdiet.inspection.limit import tile_notes
 
     tally = _Tally()
     warned = False
@@ -181,12 +201,16 @@ def _parse_numbers(text: str | None, option: str, form: str, *counts: int) -> An
 
 
 def _json_row(result: "Verdict") -> dict[str, Any]:
-    row = {name: getattr(result, name) for name in ("path", "status", "label", "score")}
+    row = {name: getattr(result, name) for name in ("path", "status", "label", "score", "defect")}
+    row["box"] = result.box and asdict(result.box)
     if result.tile is None:
         return row | {"error": result.error}
     row["tile"] = asdict(result.tile)
     if result.tiles[1:]:
-        row["tiles"] = [asdict(t.box) | {"label": t.label, "score": t.score} for t in result.tiles]
+        row["tiles"] = [
+            asdict(tile.box) | {"label": tile.label, "score": tile.score, "defect": tile.defect}
+            for tile in result.tiles
+        ]
     return row
 
 
@@ -195,6 +219,9 @@ def _json_report(done: "Classification") -> dict[str, Any]:
     return {
         "results": list(map(_json_row, done.results)),
         "labels": card.labels,
+        "limit": done.classifier.limit,
+        "proof": done.proof and asdict(done.proof),
+        "findings": list(map(asdict, done.findings)),
         "leave_one_out": card.trial and asdict(card.trial),
         "notes": done.notes,
         "skipped": list(map(asdict, done.skipped)),
@@ -204,14 +231,16 @@ def _json_report(done: "Classification") -> dict[str, Any]:
 
 def _table_row(result: "Verdict") -> list[str]:
     if result.status == "error":
-        return ["ERROR", "", str(result.path), str(result.error)]
-    where = f"tile {result.tile} of {len(result.tiles)}" if result.tiles[1:] else ""
-    return [result.label or _NONE, f"{result.score:.3f}", str(result.path), where]
+        return ["ERROR", "", str(result.path), str(result.error), ""]
+    tile = f"tile {result.tile} of {len(result.tiles)}" if result.tiles[1:] else ""
+    defect = f"defect {result.defect:.2f} at {result.box}"
+    return [result.label or _NONE, f"{result.score:.3f}", str(result.path), defect, tile]
 
 
 def _csv_row(result: "Verdict") -> list[Any]:
-    box = (*astuple(result.tile), len(result.tiles)) if result.tile else (None,) * 5
-    return [result.path, result.status, result.label, result.score, *box, result.error]
+    tile = (*astuple(result.tile), len(result.tiles)) if result.tile else (None,) * 5
+    verdict = result.path, result.status, result.label, result.score
+    return [*verdict, *tile, result.error, result.defect, result.box and str(result.box)]
 
 
 def _write_csv(cells: Any) -> None:
@@ -231,7 +260,9 @@ def _summary_lines(done: "Classification", show_trial: bool) -> Iterator[str]:
     for file in done.skipped:
         yield f"Skipped {file.path}: {file.reason}"
     if show_trial:
-        yield from _trial_lines(done.classifier.card)
+        yield from _trial_lines(done)
+    for found in done.findings:
+        yield f"On {found.device}, {found.subject} ({found.how}): {found.summary}."
     yield from done.notes
     for made in done.exported:
         same = f"decides {made.agreeing} of {made.inputs} checks as the simulation does"
@@ -240,16 +271,36 @@ def _summary_lines(done: "Classification", show_trial: bool) -> Iterator[str]:
         yield f"Wrote {made.file}, {size}. In {made.runtime} it {same}, with {scores}."
 
 
-def _trial_lines(card: "Card") -> Iterator[str]:
-    """The leave-one-out result: a confusion matrix or, for many classes, only the mistakes."""
+def _trial_lines(done: "Classification") -> Iterator[str]:
+    """How the examples did when they were left out, and what the limit is for."""
+    card = done.classifier.card
     trial = card.trial
-    if not trial or not trial.tested:
+    if not trial:
         return
-    right = sum(row[i] for i, row in enumerate(trial.confusion))
-    yield (
-        f"Left out in turn, {right} of {trial.tested} examples got their own class. "
-        f"The limit is set for {100 * trial.false_alarm_rate:g}% false alarms a frame."
-    )
+    right = [row[i] for i, row in enumerate(trial.confusion)]
+    rate = f"{100 * trial.false_alarm_rate:g}% false alarms a frame"
+    if done.proof and card.good:
+        catches = f"catches {done.proof}. The limit is {done.classifier.limit:.3g}"
+        if card.tested:
+            passes = f"passes {right[card.labels.index(card.good)]} of {card.tested} good parts"
+            yield f"Of pictures that were left out, it {passes} and {catches}, for {rate}."
+        else:
+            yield f"It {catches}."
+        if done.proof.is_blind:
+            yield "That is too few defects to trust its verdicts, or to export it."
+    elif card.tested:
+        yield (
+            f"Left out in turn, {sum(right)} of {card.tested} examples got their own class. "
+            f"The limit is set for {rate}."
+        )
+    if card.labels[1:] and any(map(any, trial.confusion)):
+        yield from _confusion_lines(card)
+
+
+def _confusion_lines(card: "Card") -> Iterator[str]:
+    """A confusion matrix or, for many classes, only the mistakes."""
+    trial = card.trial
+    assert trial
     names = [printable(name) for name in (*card.labels, _NONE)]
     if len(names) > _WIDEST_TABLE:
         for i, row in enumerate(trial.confusion):

@@ -9,11 +9,13 @@ from clipdiet.cli.console import print_json, running
 
 
 def command(
-    bundle: Annotated[str | None, Argument(help="A bundle, a run, starter or small.")] = None,
+    bundle: Annotated[
+        str | None, Argument(help="A bundle, a run, starter, small or a classifier.")
+    ] = None,
     device: Annotated[list[str] | None, Option(help="Only this one. May be repeated.")] = None,
     json: options.Json = False,
 ) -> None:
-    """List the device profiles, or say how a bundle fits each."""
+    """List the device profiles, or say how a bundle or a classifier fits each."""
     with running(json):
         from clipdiet.pipeline.devices import devices
 

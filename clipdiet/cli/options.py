@@ -24,6 +24,9 @@ Formats = Annotated[
     str | None, Option("--format", help="Of onnx,tflite,coreml. Default: the device's, or all.")
 ]
 Device = Annotated[str | None, Option(help="A name from `clipdiet devices`, or a profile's file.")]
+Limit = Annotated[
+    float | None, Option(help="The highest defect score that passes. It is 1 as learnt.")
+]
 Floor = Annotated[float, Option(help="The least mean cosine with the float student.")]
 BundleOut = Annotated[Path, Option("--output", "-o", help="The bundle's folder.")]
 

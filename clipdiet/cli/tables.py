@@ -77,11 +77,14 @@ def verification(checked: "Verification") -> None:
             c.runtime,
             str(c.inputs),
             "" if c.lowest_cosine is None else f"{c.lowest_cosine:.5f}",
+            "" if c.mean_steps is None else f"{c.mean_steps:g}",
         ]
         for c in checked.files
     ]
     say("Against the integer simulation:")
-    table([["File", "Run in", "Inputs", "Lowest cosine"], *rows])
+    header = ["File", "Run in", "Inputs", "Lowest cosine", "Mean steps off"]
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    table(list(zip(*columns, strict=True)))
 
 
 def findings(found: Sequence[Finding]) -> None:

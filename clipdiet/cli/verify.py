@@ -1,4 +1,4 @@
-"""`clipdiet verify`: check a bundle's files."""
+"""`clipdiet verify`: check a bundle's files, or a classifier's."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,13 +10,13 @@ from clipdiet.cli.console import print_json, printable, running, say
 
 
 def command(
-    bundle: Annotated[str, Argument(help="A bundle, starter or small.")],
+    bundle: Annotated[str, Argument(help="A bundle, starter, small or a classifier.")],
     data: Annotated[
         Path | None, Option(help="Also check on this folder's photos and captions.")
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Read each file of a bundle back, and check it against the integer graph."""
+    """Read each file of a bundle or a classifier back, and check it against the integer graph."""
     with running(json):
         from clipdiet.pipeline.verify import verify
 

@@ -1,10 +1,10 @@
-"""Retrieval and classification figures, from unit vectors, in bounded memory."""
+"""Retrieval and classification figures, in bounded memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from clipdiet.runtime.bundle import Recall
 from clipdiet.runtime.encoder import Vectors
@@ -82,3 +82,16 @@ def search_by_name(names: Vectors, photos: Vectors, shown_in: Sequence[Positions
 def agreement(found: Positions, truth: Positions) -> NDArray[np.bool_]:
     """Which entries of each row of `truth` are in that row of `found`. Its mean is the overlap."""
     return np.asarray((truth[:, :, None] == found[:, None, :]).any(2))
+
+
+def auroc(negatives: ArrayLike, positives: ArrayLike) -> float:
+    """The chance that a positive scores above a negative, where a tie counts half."""
+    values = np.union1d(negatives, positives)
+    sides = (np.searchsorted(values, side) for side in (negatives, positives))
+    return auroc_of_counts(*(np.bincount(side, minlength=len(values)) for side in sides))
+
+
+def auroc_of_counts(negatives: NDArray[np.integer], positives: NDArray[np.integer]) -> float:
+    """`auroc`, from how many of each have each score, in rising order."""
+    below = np.cumsum(negatives) - negatives / 2
+    return float(below @ positives / negatives.sum() / positives.sum())

@@ -1,4 +1,4 @@
-"""Hold a loaded model to its bundle's golden vectors."""
+"""Hold a loaded model or classifier to its golden vectors."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipdiet.runtime.bundle import lowest_cosine
+from clipdiet.runtime.card import INEXACT_STEPS
+from clipdiet.runtime.classifier import Classifier
 from clipdiet.runtime.encoder import unit
 from clipdiet.runtime.model import Model
-from clipdiet.runtime.pixels import load_pixels
+from clipdiet.runtime.pixels import Pixels, load_pixels
 
 _THREADS = 4
+_RACE = "several threads at once get other results"
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Golden:
     """The result of `check_golden`."""
 
     ok: bool
-    lowest_cosine: float
+    lowest_cosine: float | None
+    """None for a classifier."""
     faults: tuple[str, ...]
 
 
@@ -55,5 +59,22 @@ def check_golden(model: Model) -> Golden:
     with ThreadPoolExecutor(_THREADS) as pool:
         together = list(pool.map(embed, range(_THREADS)))
     if not all(np.array_equal(found[name], alone[name]) for found in together for name in alone):
-        faults.append("several threads at once get other results")
+        faults.append(_RACE)
     return Golden(not faults, round(min(1.0, *cosines), 6), tuple(faults))
+
+
+def check_classifier(classifier: Classifier, golden: Pixels) -> Golden:
+    """Check each output for the `golden` pixels, and then that threads get the same outputs."""
+    inputs = [golden, golden // 2] * _THREADS
+    alone = [classifier.outputs(pixels) for pixels in inputs[:2]] * _THREADS
+    faults = []
+    for name, expected in classifier.card.golden.items():
+        steps = np.abs(alone[0][name].ravel() - expected).mean()
+        # One picture's noise can be well above the mean of many.
+        if not steps <= 2 * INEXACT_STEPS:
+            faults.append(f"its output {name} is {steps:.1f} steps from the simulation's")
+    with ThreadPoolExecutor(_THREADS) as pool:
+        pairs = zip(pool.map(classifier.outputs, inputs), alone, strict=True)
+        if not all(np.array_equal(a[name], b[name]) for a, b in pairs for name in a):
+            faults.append(_RACE)
+    return Golden(not faults, None, tuple(faults))

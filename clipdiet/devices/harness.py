@@ -1,4 +1,4 @@
-"""Measure one bundle on one back end. It runs as a process of its own, for a true cold start."""
+"""Measure a bundle or a classifier on one back end, in a new process for a true cold start."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,13 +17,16 @@ from PIL import Image
 from pydantic import TypeAdapter
 
 from clipdiet.data.folders import list_folder, spread
-from clipdiet.devices.golden import Golden, check_golden
+from clipdiet.devices.golden import Golden, check_classifier, check_golden
 from clipdiet.errors import ClipdietError, CpuFallback
 from clipdiet.runtime.backends import Accelerator, Backend
-from clipdiet.runtime.bundle import Bundle
+from clipdiet.runtime.card import format_of
+from clipdiet.runtime.classifier import Classifier
 from clipdiet.runtime.index.index import Index
 from clipdiet.runtime.latency import milliseconds
 from clipdiet.runtime.model import Model
+from clipdiet.runtime.pixels import load_pixels
+from clipdiet.runtime.tiles import Layout
 
 SEARCHED = 100_000
 
@@ -57,26 +61,26 @@ class Measured:
     fallback: str | None
     golden: Golden
     cold_start_ms: float
-    """From starting Python to the first query's embedding."""
+    """From starting Python to the first query's embedding, or a classifier's first result."""
     image: Latency
-    text: Latency
-    search: Latency
-    """Of one query among `SEARCHED` random codes."""
+    text: Latency | None
+    search: Latency | None
+    """Of one query among `SEARCHED` random codes. A classifier has neither."""
     photos_a_second: float
     """With decoding, of the folder that was given or else of 12-megapixel JPEGs."""
     peak_megabytes: float | None
 
 
-def measure(trial: Trial) -> Measured | str:
+def measure(trial: Trial, golden: Image.Image) -> Measured | str:
     """Run a trial in a new process, which is all that a driver's crash can take down.
 
-    Returns the figures, or why there are none.
+    `golden` is the golden picture. Returns the figures, or why there are none.
     """
     command = [sys.executable, "-m", __name__, json.dumps(asdict(trial))]
     with TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
-        with Image.open(Bundle.open(trial.bundle).folder / "golden/picture.png") as picture:
-            picture.resize(_PHOTO_SIZE, Image.Resampling.NEAREST).save(Path(scratch, "photo.jpg"))
+        golden.save(Path(scratch, "golden.bmp"))
+        golden.resize(_PHOTO_SIZE, Image.Resampling.NEAREST).save(Path(scratch, "photo.jpg"))
         done = subprocess.run([*command, result, str(time.time())], capture_output=True, text=True)
         if done.returncode:
             return done.stderr.strip().rpartition("\n")[2] or f"it ended with {done.returncode}"
@@ -84,15 +88,13 @@ def measure(trial: Trial) -> Measured | str:
 
 
 def _measure(trial: Trial, scratch: Path, started: float) -> Measured:
+    if format_of(Path(trial.bundle)):
+        return _measure_classifier(trial, scratch, started)
     warnings.simplefilter("ignore", CpuFallback)
     model = Model.load(trial.bundle, trial.backend, trial.threads, trial.accelerator)
     query = model.encode_texts([_QUERY])
     cold = 1e3 * (time.time() - started)
-
-    def latency(work: Callable[[], object]) -> Latency:
-        times = milliseconds(work, trial.runs, _PATIENCE_MS)
-        return Latency(*np.percentile(times, [50, 95]).round(3).tolist())
-
+    latency = partial(_latency, trial)
     golden = check_golden(model)
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (1, model.image_size, model.image_size, 3), np.uint8)
@@ -102,20 +104,47 @@ def _measure(trial: Trial, scratch: Path, started: float) -> Measured:
         codes = rng.integers(0, 256, (SEARCHED, model.codebook.code_bytes), np.uint8)
         index.add_codes(np.arange(SEARCHED), codes)
         search = latency(lambda: index.search(query, threads=trial.threads))
-    count = max(2, min(trial.runs, _PHOTOS, int(_PATIENCE_MS / image.p50_ms)))
-    rate = _photos_a_second(model, trial, scratch, count)
+    rate = _photos_a_second(
+        lambda x: len(model.encode_readable(x).positions), trial, scratch, image
+    )
     return Measured(
         model.fallback, golden, round(cold), image, text, search, rate, _peak_megabytes()
     )
 
 
-def _photos_a_second(model: Model, trial: Trial, scratch: Path, count: int) -> float:
+def _measure_classifier(trial: Trial, scratch: Path, started: float) -> Measured:
+    classifier = Classifier.load(trial.bundle, trial.threads, trial.accelerator)
+    cold = round(1e3 * (time.time() - started))
+    card = classifier.card
+    pixels = load_pixels(scratch / "golden.bmp", card.image_size, card.image_filter)[None]
+    golden = check_classifier(classifier, pixels)
+    tile = _latency(trial, lambda: classifier.outputs(pixels))
+
+    def judge(frames: list[Path]) -> int:
+        return sum(not verdict.error for verdict in classifier.classify_all(frames))
+
+    if not trial.photos:  # The made-up photo need not hold the region, or suit the tiles.
+        classifier = classifier.using(Layout(aspects=None))
+    rate = _photos_a_second(judge, trial, scratch, tile)
+    return Measured(classifier.fallback, golden, cold, tile, None, None, rate, _peak_megabytes())
+
+
+def _latency(trial: Trial, work: Callable[[], object]) -> Latency:
+    times = milliseconds(work, trial.runs, _PATIENCE_MS)
+    return Latency(*np.percentile(times, [50, 95]).round(3).tolist())
+
+
+def _photos_a_second(
+    work: Callable[[list[Path]], int], trial: Trial, scratch: Path, one: Latency
+) -> float:
+    """`work` takes photos, and says how many it could read."""
+    count = max(2, min(trial.runs, _PHOTOS, int(_PATIENCE_MS / one.p50_ms)))
     if trial.photos:
         photos = spread(list_folder(Path(trial.photos)).photos, count)
     else:
         photos = [scratch / "photo.jpg"] * count
     began = time.perf_counter()
-    read = len(model.encode_readable(photos).positions)
+    read = work(photos)
     return round(read / (time.perf_counter() - began), 2)
 
 

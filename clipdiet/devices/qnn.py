@@ -12,7 +12,14 @@ import onnx
 
 from clipdiet.devices.profile import Profile
 from clipdiet.errors import MissingExtra
-from clipdiet.runtime.backends import NO_FALLBACK, QNN, Accelerator, Runner, onnx_session
+from clipdiet.runtime.backends import (
+    NO_FALLBACK,
+    QNN,
+    Accelerator,
+    Runner,
+    onnx_outputs,
+    onnx_session,
+)
 from clipdiet.runtime.bundle import LOWEST_INEXACT_COSINE, Finding
 
 
@@ -56,7 +63,7 @@ def compile_model(
         return [finding("placement", "compiled", False, reason)]
     nodes = [node.op_type for node in onnx.load(compiled).graph.node]
     summary = f"{nodes.count('EPContext')} partition, with CPU fallback off"
-    lowest = cosine(Runner(lambda feed: session.run(None, feed)[0]))
+    lowest = cosine(Runner(onnx_outputs(session)))
     agreement = f"cosine {lowest:.4f} with the simulation"
     return [
         finding("placement", "compiled", nodes == ["EPContext"], summary),

@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from clipdiet import progress
 from clipdiet.devices import float16, qnn, vela
 from clipdiet.devices.check import check
 from clipdiet.devices.profile import Profile
 from clipdiet.errors import CheckFailed
-from clipdiet.export.formats.ports import output_port
-from clipdiet.export.verify import simulated
+from clipdiet.export.formats import file_format
+from clipdiet.export.formats.ports import output_ports
 from clipdiet.quant.graph import Graph
-from clipdiet.runtime.backends import Feed, Runner
+from clipdiet.quant.simulate import simulate_outputs
+from clipdiet.runtime.backends import Feed, Outputs, Runner
 from clipdiet.runtime.bundle import SUFFIXES, Finding
-from clipdiet.runtime.encoder import unit
+from clipdiet.runtime.encoder import Vectors, unit
 
 
 def require_compiler(profile: Profile) -> None:
@@ -23,6 +26,22 @@ def require_compiler(profile: Profile) -> None:
     for target, compiler in ((profile.vela, vela), (profile.qnn, qnn)):
         if target:
             compiler.require()
+
+
+def examine_all(
+    graphs: Mapping[str, Graph], feeds: Mapping[str, Sequence[Feed]], profiles: Sequence[Profile]
+) -> list[Finding]:
+    """Write the files that the profiles' compilers need, and `examine` the graphs on each."""
+    findings: list[Finding] = []
+    with TemporaryDirectory() as scratch, progress.task("Compiling", len(profiles)) as advance:
+        folder = Path(scratch)
+        for kind in {profile.format for profile in profiles if profile.vela or profile.qnn}:
+            for tower, graph in graphs.items():
+                file_format(kind).write(graph, folder / (tower + SUFFIXES[kind]))
+        for number, profile in enumerate(profiles):
+            findings += examine(folder, graphs, feeds, profile, folder / str(number))
+            advance(1)
+    return findings
 
 
 def examine(
@@ -59,18 +78,25 @@ def _replayed_peaks(model: Path, feeds: Sequence[Feed]) -> dict[str, float]:
 
 def _lowest_cosine(graph: Graph, feeds: Sequence[Feed], run: Runner) -> float:
     """How well a compiled file agrees with the simulation, on the worst of `feeds`."""
-    found = np.concatenate([run(feed) for feed in feeds], dtype=np.float32)
-    vectors = unit(found - output_port(graph).zero_point)
-    return float((vectors * simulated(graph, feeds)).sum(1).min())
+    ports = output_ports(graph).values()
+
+    def joined(outputs: Outputs) -> Vectors:
+        return unit(np.concatenate([port.steps(outputs[port.name]).ravel() for port in ports]))
+
+    return min(float(joined(run.run(x)) @ joined(simulate_outputs(graph, x))) for x in feeds)
 
 
-def require_fit(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+def require_fit(
+    findings: Iterable[Finding],
+    subject: str = "the student",
+    cure: str = "`clipdiet explore` finds one that does",
+) -> tuple[Finding, ...]:
     """Return the findings, or raise if one of them failed."""
     found = tuple(findings)
     if failed := [finding for finding in found if not finding.passed]:
         reasons = "; ".join(f"{f.tower} {f.subject}: {f.summary}" for f in failed)
         raise CheckFailed(
-            f"the student does not fit {failed[0].device} ({reasons}). `clipdiet explore` finds "
-            "one that does, and a copy of the profile can have other budgets."
+            f"{subject} does not fit {failed[0].device} ({reasons}). {cure}, and a copy of the "
+            "profile can have other budgets."
         )
     return found

@@ -40,7 +40,9 @@ class FileCheck:
     runtime: str
     inputs: int
     lowest_cosine: float | None
-    """Against the integer simulation. None if the file could not be run."""
+    """Against the integer simulation. None if the file could not be run, or is a classifier."""
+    mean_steps: float | None = None
+    """For a classifier: how far its worst output is from the simulation's."""
 
 
 @dataclass(frozen=True)

@@ -13,25 +13,12 @@ from clipdiet.gallery.long_pictures import cut_part
 from clipdiet.gallery.query import CAVEATS, Hit
 from clipdiet.gallery.relevance import SearchVerdict
 from clipdiet.gallery.video.reader import Video
-from clipdiet.pages import check_page, inline_picture, write_page
+from clipdiet.pages import PICTURES_HEAD, check_page, inline_picture, write_page
 from clipdiet.runtime.pixels import Photo, load_frame
 
 MOST_HITS = 1000
 
 _SIDE = 320
-_HEAD = """<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-  :root { color-scheme: light dark; }
-  body { font: 14px/1.4 system-ui, sans-serif; margin: 1.5rem; overflow-wrap: anywhere; }
-  main { display: grid; grid-template-columns: repeat(auto-fill, minmax(10rem, 1fr)); gap: 1rem; }
-  figure { margin: 0; }
-  figure img, figure p { width: 100%; aspect-ratio: 1; object-fit: contain; background: #8882; margin: 0; }
-  h1 img { height: 6rem; vertical-align: middle; }
-  small { display: block; opacity: .7; }
-</style>
-"""  # noqa: E501
 
 
 def check_sheet(path: Path, k: int) -> None:
@@ -54,7 +41,7 @@ def write_sheet(
         figures = "\n".join(pool.map(_figure, hits))
     heading = f"<title>{title}</title>\n<h1>{title} {example}</h1>\n{caveat}\n"
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_page(path, f"{_HEAD}{heading}<main>\n{figures}\n</main>\n")
+    write_page(path, f"{PICTURES_HEAD}{heading}<main>\n{figures}\n</main>\n")
 
 
 def _figure(hit: Hit) -> str:

@@ -1,110 +1,106 @@
-"""Set the distance beyond which a frame is "none of these", for a given false-alarm rate.
+"""Set the limit beyond which a frame is flagged, from the scores of examples that were left out.
 
-This is conformal prediction on leave-one-out distances. See Angelopoulos and Bates, "A Gentle
-Introduction to Conformal Prediction and Distribution-Free Uncertainty Quantification" (2021).
+With many examples this is conformal prediction. See Angelopoulos and Bates, "A Gentle Introduction
+to Conformal Prediction and Distribution-Free Uncertainty Quantification" (2021). With few, that
+would let the one oddest example set the limit, so it comes from a robust fit to all of them.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from clipdiet.errors import InputError
-from clipdiet.inspection.few_shot import Examples, HeldOut, steps_to_limit
-from clipdiet.runtime.card import Card, LeaveOneOut, examples_for_rate
+from clipdiet.runtime.card import STEPS_TO_LIMIT, examples_for_rate
 from clipdiet.runtime.tiles import MOST_TILES
 
-_GOOD_PARTS_RATE, _CLASSES_RATE = 0.05, 0.02
-_FEWEST_TESTED = 3
+GOOD_PARTS_RATE, CLASSES_RATE = 0.05, 0.02
+FEWEST_TESTED = 3
 
-
-@dataclass(frozen=True)
-class Threshold:
-    """Where "none of these" begins, and the evidence for it."""
-
-    limit: float | None
-    """The distance, for frames like the examples. None if too few could be left out."""
-    allowances: tuple[int, ...]
-    """The card's corrections for frames of more tiles."""
-    trial: LeaveOneOut
+# With so many examples beyond the limit, no single one decides it.
+_ROBUST_RANK = 3
+# The deviation of the scores' logarithms on most parts, and how many examples that counts as.
+_USUAL_DEVIATION, _USUAL_WEIGHT = 0.17, 6
+# So many deviations above the median, an example counts as no odder.
+_FENCE = 2.5
+# The scale of the logistic tail, in deviations. At 0.55 it would have just that deviation.
+_TAIL = 0.62
+# Beyond one in twenty, rare kinds of good part make the tail heavier.
+_HEAVIER = 0.1
+_FARTHEST = 4
 
 
 def examples_needed(rate: float) -> int:
     """How many examples it takes to set a limit for a false-alarm rate."""
-    return max(_FEWEST_TESTED, examples_for_rate(rate))
+    return max(FEWEST_TESTED, examples_for_rate(rate))
 
 
-def check_enough(count: int, classes: int, asked_rate: float | None, copies: int = 0) -> None:
+def check_rate(rate: float | None) -> None:
+    if rate is not None and not 0 < rate <= 0.5:
+        raise InputError("the false-alarm rate must be above 0 and at most 0.5: 0.05 is 5%")
+
+
+def check_enough(count: int, has_good: bool, asked_rate: float | None, copies: int = 0) -> None:
     """Raise if `count` examples are too few. `copies` are near-copies that were not counted."""
-    without_copies = f", without {copies} near-copies" if copies else ""
     if asked_rate and count < examples_needed(asked_rate):
-        in_classes = " in classes of two or more" if classes > 1 else ""
+        which = "good examples" if has_good else "examples in classes of two or more"
+        without_copies = f", without {copies} near-copies" if copies else ""
         raise InputError(
             f"a false-alarm rate of {asked_rate:g} needs at least {examples_needed(asked_rate)} "
-            f"different examples{in_classes}, and there are {count}{without_copies}. "
+            f"different {which}, and there are {count}{without_copies}. "
             "n examples support a rate of 1/(n+1)."
         )
-    if classes == 1 and count < _FEWEST_TESTED:
-        raise InputError(
-            f"good parts alone need at least {_FEWEST_TESTED} different examples, and better "
-            f"{examples_needed(_GOOD_PARTS_RATE)}. There are {max(count, 1)}{without_copies}."
-        )
 
 
-def set_threshold(examples: Examples, held_out: HeldOut, asked_rate: float | None) -> Threshold:
-    """Choose the limit for `asked_rate`, or for the default false-alarm rate."""
-    counts = np.bincount(examples.classes)
-    rate = asked_rate or (_GOOD_PARTS_RATE if len(counts) == 1 else _CLASSES_RATE)
-    tiles = int(np.median(list(map(len, examples.features))))
-    limit = None
-    allowances: tuple[int, ...] = (0,)
-    if len(held_out.distances) >= _FEWEST_TESTED:
-        limit = held_out.limit(rate)
-        allowances = _allowances(held_out, rate, tiles, steps_to_limit(len(counts)))
-    confusion = _confusion(examples, held_out, limit)
-    trial = LeaveOneOut(tuple(counts.tolist()), confusion, rate, tiles, asked_rate is not None)
-    return Threshold(limit, allowances, trial)
+def limit_for(scores: ArrayLike, rate: float) -> float:
+    """The score that `rate` of new parts exceed, from the positive `scores` of left-out ones.
+
+    They exceed the k-th largest of n with a chance of k / (n + 1), whatever the distribution.
+    """
+    logs = np.sort(np.log(np.maximum(scores, 1e-9)))
+    rank = int(rate * (len(logs) + 1) + 1e-9)
+    if rank >= _ROBUST_RANK:
+        return math.exp(logs[-rank])
+    median, deviation = _robust_spread(logs)
+    fenced = np.minimum(logs, median + _FENCE * deviation)
+    deviation = _shrunk(float(np.square(fenced - fenced.mean()).sum()), len(logs))
+    odds = math.log(1 / rate - 1)
+    reach = _TAIL * odds * (1 + _HEAVIER * max(0, odds - 3)) * (1 + 1 / len(logs))
+    fitted = fenced.mean() + reach * deviation
+    # What several examples have in common is a kind of good part, however far out.
+    shared = logs[-max(2, rank + 1)] if len(logs) > 2 * rank + 4 else fitted
+    return math.exp(max(fitted, shared))
 
 
-def _allowances(held_out: HeldOut, rate: float, example_tiles: int, slope: int) -> tuple[int, ...]:
+def far_out(scores: ArrayLike) -> float:
+    """The score beyond which an example is unlike the others, and worth a second look."""
+    median, deviation = _robust_spread(np.log(np.maximum(scores, 1e-9)))
+    return math.exp(median + _FARTHEST * deviation)
+
+
+def _robust_spread(logs: np.ndarray) -> tuple[float, float]:
+    """The median, and a deviation from the median distance to it."""
+    median = float(np.median(logs))
+    deviation = 1.4826 * float(np.median(np.abs(logs - median)))
+    return median, _shrunk(deviation**2 * (len(logs) - 1), len(logs))
+
+
+def _shrunk(squares: float, count: int) -> float:
+    return math.sqrt((squares + _USUAL_WEIGHT * _USUAL_DEVIATION**2) / (count - 1 + _USUAL_WEIGHT))
+
+
+def rate_at(scores: ArrayLike, limit: float) -> float:
+    """About how many of new parts exceed `limit`, up to a half."""
+    rates = np.geomspace(0.5, 1e-4, 75)
+    rate = next((rate for rate in rates if limit_for(scores, rate) >= limit), rates[-1])
+    return float(f"{rate:.2g}")
+
+
+def allowances(scores: ArrayLike, rate: float, example_tiles: int, limit: float) -> tuple[int, ...]:
     """The Bonferroni correction for frames of 1, 2, 3... tiles, in steps of the score."""
-    limit = held_out.limit(rate)
-    allowances = [0]
-    for tiles in range(2, MOST_TILES + 1):
-        further = held_out.limit(rate * min(1, example_tiles / tiles)) / limit - 1
-        # The lowest score stands for every greater distance too, so it must stay a rejection.
-        allowances.append(min(int(np.ceil(slope * further - 1e-9)), 254 - slope))
-    return tuple(allowances)
-
-
-def _confusion(
-    examples: Examples, held_out: HeldOut, limit: float | None
-) -> tuple[tuple[int, ...], ...]:
-    """The confusion matrix of the left-out examples. Its last column is "none of these"."""
-    classes = examples.classes.max() + 1
-    predicted = np.where(held_out.distances > (limit or np.inf), classes, held_out.nearest)
-    confusion = np.zeros((classes, classes + 1), int)
-    np.add.at(confusion, (examples.classes[held_out.positions], predicted), 1)
-    return tuple(map(tuple, confusion.tolist()))
-
-
-def limit_notes(trial: LeaveOneOut) -> Iterator[str]:
-    """Warn if the examples are too few to show the false-alarm rate."""
-    if trial.tested < _FEWEST_TESTED:
-        yield 'With so few examples "none of these" is a guess. Give about ten a class.'
-    elif trial.tested < trial.needed():
-        yield (
-            f"The limit for {trial.false_alarm_rate:.0%} false alarms is an estimate. "
-            f"{trial.tested} examples show only that there are at most "
-            f"{1 / (trial.tested + 1):.1%}: give {trial.needed()}."
-        )
-
-
-def tile_notes(card: Card, tiles: int) -> Iterator[str]:
-    """Warn if the examples are too few to show the false-alarm rate on frames of `tiles`."""
-    trial = card.trial
-    if trial and trial.needed(tiles) > max(trial.tested, trial.needed()):
-        yield (
-            f"On frames of {tiles} tiles the limit for {100 * trial.false_alarm_rate:g}% false "
-            f"alarms a frame is an estimate. Showing it takes {trial.needed(tiles)} examples."
-        )
+    shares = np.minimum(1, example_tiles / np.arange(1, MOST_TILES + 1))
+    limits = np.maximum.accumulate([limit_for(scores, rate * share) for share in shares])
+    steps = np.ceil(STEPS_TO_LIMIT * limit * (limits / limits[0] - 1) - 1e-9)
+    # The last score stands for every greater distance too, so it must stay a rejection.
+    most = 254 - STEPS_TO_LIMIT * max(1, limit)
+    return tuple(np.minimum(steps, most).astype(int).tolist())

@@ -1,46 +1,26 @@
-"""Read a folder of example pictures: their classes, their sizes and their features."""
+"""Read a folder of example pictures: their classes and their sizes."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from clipdiet import progress
-from clipdiet.data.folders import list_folder, spread
+from clipdiet.data.folders import list_folder
 from clipdiet.data.walk import is_visible
 from clipdiet.errors import InputError, Skipped, UnreadablePhoto
-from clipdiet.inspection.features import FeatureExtractor
-from clipdiet.inspection.few_shot import fine_detail
-from clipdiet.inspection.head import Features, Reals
-from clipdiet.runtime.classifier import frame_reading
 from clipdiet.runtime.pictures.depth import Levels, Samples, own_levels
-from clipdiet.runtime.pixels import Pixels, Reading, load_frame
-from clipdiet.runtime.tiles import LONG_ASPECT, Box, Layout, cut
+from clipdiet.runtime.pixels import Reading, load_frame
+from clipdiet.runtime.tiles import LONG_ASPECT, Box, Layout
 
 T = TypeVar("T")
 Size = tuple[int, int]
 
-_MOST_TILES_IN_ALL = 20_000
-_CHECK_INPUTS = 12
 # How much wider or taller than any example a frame may be, and still be resized whole.
 _STRETCH = 1.5
-
-
-@dataclass(frozen=True, eq=False)
-class EmbeddedExample:
-    path: Path
-    features: Features
-    """[tiles, channels]"""
-    detail: Reals
-    """The `fine_detail` of its first tile."""
-    is_crop: bool
-    """Whether it is too small to hold the region of interest, and was taken whole."""
-    check_input: Pixels | None
-    """Its first tile. Only a few examples keep theirs, to check an exported file on."""
 
 
 @dataclass
@@ -88,7 +68,7 @@ class ExampleFolder:
             size = load_frame(path, least, Reading(whole=True, levels=record_levels)).size
             return (region.width, region.height) if region and region.fits(size) else size
 
-        sizes = self._map("Reading examples", size_of, self.labels)
+        sizes = self.map("Reading examples", size_of, self.labels)
         if not deep:
             return sizes, None
         # Floats, as in a card that is read back.
@@ -96,42 +76,7 @@ class ExampleFolder:
         white = float(max(levels.white for levels in deep))
         return sizes, Levels(black, white)
 
-    def embed(
-        self,
-        paths: Sequence[Path],
-        extractor: FeatureExtractor,
-        layout: Layout,
-        levels: Levels | None,
-    ) -> list[EmbeddedExample]:
-        """Cut each of `paths` into tiles, and extract their features."""
-        checked_on = set(spread(paths, _CHECK_INPUTS))
-        tiles_so_far = 0
-
-        def embed_one(path: Path) -> EmbeddedExample:
-            nonlocal tiles_so_far
-            picture = load_frame(path, reading=frame_reading(levels))
-            own_layout = _layout_for_example(layout, picture.size)
-            boxes = own_layout.boxes(picture.size)
-            tiles_so_far += len(boxes)
-            if tiles_so_far > _MOST_TILES_IN_ALL:
-                raise InputError(
-                    f"{self.folder}: more than {_MOST_TILES_IN_ALL:,} examples, counting tiles"
-                )
-            tiles = cut(
-                picture, boxes, extractor.encoder.image_size, extractor.encoder.image_filter
-            )
-            first = next(tiles)
-            return EmbeddedExample(
-                path,
-                extractor.extract(chain([first], tiles)),
-                fine_detail(first),
-                is_crop=own_layout.region != layout.region,
-                check_input=first if path in checked_on else None,
-            )
-
-        return list(self._map("Embedding examples", embed_one, paths).values())
-
-    def _map(self, task: str, work: Callable[[Path], T], paths: Collection[Path]) -> dict[Path, T]:
+    def map(self, task: str, work: Callable[[Path], T], paths: Collection[Path]) -> dict[Path, T]:
         """Run `work` on each readable picture. Raises if that leaves a class with none."""
         results = {}
         with progress.task(task, len(paths)) as advance:
@@ -162,7 +107,7 @@ def layout_for_frames(layout: Layout, sizes: Collection[Size], one_class: bool) 
     return replace(layout, aspects=(float(tallest / _STRETCH), usual, float(widest * _STRETCH)))
 
 
-def _layout_for_example(layout: Layout, size: Size) -> Layout:
+def layout_for_example(layout: Layout, size: Size) -> Layout:
     """An example is cut as a frame is, unless it is itself a crop or about one tile."""
     if layout.region and not layout.region.fits(size):
         layout = replace(layout, region=None)

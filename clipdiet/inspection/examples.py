@@ -1,110 +1,154 @@
-"""Make a few-shot classifier from a folder of example pictures."""
+"""Make a classifier from example pictures: an inspector if a class is the good one, or a sorter."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from clipdiet.errors import InputError
-from clipdiet.inspection.conformal import check_enough, limit_notes, set_threshold
-from clipdiet.inspection.example_folder import EmbeddedExample, ExampleFolder, layout_for_frames
+from clipdiet.inspection import conformal
+from clipdiet.inspection.baseline import baseline
 from clipdiet.inspection.features import FeatureExtractor
-from clipdiet.inspection.few_shot import Examples, HeldOut, distinct, few_shot_head, leave_out
-from clipdiet.inspection.fit import FittedClassifier, attach_head, good_class
+from clipdiet.inspection.few_shot import Examples, class_scores, distinct, leave_out
+from clipdiet.inspection.fit import FittedClassifier, attach_head
+from clipdiet.inspection.inspector import fit_inspector
+from clipdiet.inspection.limit import tried
+from clipdiet.inspection.task import EmbeddedExample, Task
+from clipdiet.inspection.tower import ImageTower
+from clipdiet.quant.graph import Graph
 from clipdiet.runtime.backends import Backend
-from clipdiet.runtime.encoder import Encoder
-from clipdiet.runtime.pictures.depth import Levels
-from clipdiet.runtime.tiles import LONG_ASPECT, Layout
-from clipdiet.storage import StrPath
+from clipdiet.runtime.card import LeaveOneOut
+from clipdiet.runtime.tiles import LONG_ASPECT
 
-# An example is an outlier at this multiple of the median leave-one-out distance.
-_OUTLIER_RATIO = 4
 _MOST_OUTLIER_NOTES = 10
+_CHECK_INPUTS = 12
 
 
-def from_examples(
-    folder: StrPath,
-    encoder: Encoder,
-    *,
-    false_alarm_rate: float | None,
-    layout: Layout,
-    good: str | None,
-    backend: Backend | None,
-) -> FittedClassifier:
-    """Fit a classifier to `folder`, which has a subfolder of pictures for each class.
+def from_examples(task: Task, tower: ImageTower, backend: Backend | None) -> FittedClassifier:
+    """Fit a classifier on `tower`."""
+    extractor = FeatureExtractor(tower, "patches" if task.good else "layers", backend)
+    everyone = task.embed(extractor)
+    classes = np.array([task.names.index(task.source.labels[x.path]) for x in everyone])
+    examples = Examples([x.extracted.features for x in everyone], classes, extractor.widths)
 
-    With one subfolder, or with bare pictures, they are good parts and it detects anomalies.
-    """
-    if false_alarm_rate is not None and not 0 < false_alarm_rate <= 0.5:
-        raise InputError("the false-alarm rate must be above 0 and at most 0.5: 0.05 is 5%")
-    source = ExampleFolder.open(Path(folder))
-    names = sorted(set(source.labels.values()))
-    one_class = len(names) == 1
-    good = good_class(names, good or (names[0] if one_class else None))
-    check_enough(len(source.labels), len(names), false_alarm_rate)
-
-    sizes, levels = source.measure(layout.region)
-    layout = layout_for_frames(layout, sizes.values(), one_class)
-    extractor = FeatureExtractor(encoder, inner_layers=True, backend=backend)
-    embedded = source.embed(list(sizes), extractor, layout, levels)
-    classes = np.array([names.index(source.labels[example.path]) for example in embedded])
-    examples = Examples([example.features for example in embedded], classes, extractor.widths)
-
-    kept = distinct(examples, np.array([example.detail for example in embedded]))
-    copies = len(embedded) - len(kept)
-    examples = examples.only(kept)
-    counts = np.bincount(examples.classes)
-    check_enough(int(counts[counts > 1].sum()), len(names), false_alarm_rate, copies)
-
-    held_out = leave_out(examples)
-    threshold = set_threshold(examples, held_out, false_alarm_rate)
-    classifier, graph = attach_head(
-        extractor,
-        few_shot_head(examples, threshold.limit, extractor.blanks),
-        labels=tuple(names),
-        good=good,
-        layout=layout,
-        levels=levels,
-        allowances=threshold.allowances,
-        trial=threshold.trial,
-    )
+    kept = distinct(examples, np.array([example.detail for example in everyone]))
+    copies = len(everyone) - len(kept)
+    lesson = _Lesson(task, extractor, examples.only(kept), [everyone[i] for i in kept])
+    counts = np.bincount(lesson.examples.classes)
+    counted = counts[task.names.index(task.good)] if task.good else counts[counts > 1].sum()
+    conformal.check_enough(int(counted), bool(task.good), task.asked_rate, copies)
+    fitted = lesson.inspector() if task.good else lesson.sorter()
 
     notes = [f"{copies} examples are near-copies of others, and were set aside."] if copies else []
-    notes += limit_notes(threshold.trial)
-    notes += _outlier_notes(examples, held_out, [embedded[i].path for i in kept], names)
-    notes += _reading_notes(embedded, layout, levels, one_class)
-    check_inputs = tuple(x.check_input for x in embedded if x.check_input is not None)
-    return FittedClassifier(classifier, graph, tuple(notes), tuple(source.skipped), check_inputs)
+    notes += [f"Check: {note}" for note in fitted.notes[:_MOST_OUTLIER_NOTES]]
+    notes += _reading_notes(everyone, task)
+    readable = replace(task, paths=[example.path for example in everyone])
+    return replace(
+        fitted,
+        notes=tuple(notes),
+        skipped=tuple(dict.fromkeys(task.source.skipped)),
+        check_inputs=lambda: list(
+            readable.some_tiles(_CHECK_INPUTS, tower.size, tower.image_filter)
+        ),
+    )
 
 
-def _outlier_notes(
-    examples: Examples, held_out: HeldOut, paths: Sequence[Path], names: Sequence[str]
-) -> list[str]:
-    """Name the examples to look at again. One bad part among the good ones can set the limit."""
-    usual = np.median(held_out.distances) if len(held_out.distances) else 0
-    notes = []
-    for at in np.argsort(-held_out.distances):
-        position = held_out.positions[at]
-        nearest = held_out.nearest[at]
-        ratio = held_out.distances[at] / usual
-        if ratio > _OUTLIER_RATIO:
-            notes.append(f"{paths[position]} is {ratio:.0f} times as far out as most examples.")
-        elif nearest != examples.classes[position]:
-            notes.append(f"{paths[position]} looks more like {names[nearest]}.")
-    return [f"Check: {note}" for note in notes[:_MOST_OUTLIER_NOTES]]
+@dataclass(frozen=True, eq=False)
+class _Lesson:
+    """The examples that count. Each way to fit them names in its notes those to look at again."""
+
+    task: Task
+    extractor: FeatureExtractor
+    examples: Examples
+    embedded: Sequence[EmbeddedExample]
+
+    def inspector(self) -> FittedClassifier:
+        task, tower, classes = self.task, self.extractor.tower, self.examples.classes
+        good = task.names.index(task.good or "")
+        good_ones = [x for x, own in zip(self.embedded, classes, strict=True) if own == good]
+        trial = self._trial(conformal.GOOD_PARTS_RATE, good_ones)
+        found = fit_inspector(
+            self.examples,
+            [example.extracted.patches for example in self.embedded],
+            lambda at: task.tiles(self.embedded[at].path, tower.size, tower.image_filter),
+            good,
+            self.extractor,
+            trial.false_alarm_rate,
+        )
+        fitted = self._attach(
+            found.head,
+            trial=trial,
+            inspection=found.inspection,
+            baseline=baseline([example.traits for example in good_ones], found.typical_heat),
+        )
+        rows = dict(zip(found.positions, found.inspection.examples, strict=True))
+        scores = {at: score for at, (own, _, score) in rows.items() if own == good}
+        classifier = fitted.classifier.with_card(tried(fitted.classifier.card))
+        return replace(fitted, classifier=classifier, notes=tuple(self._outliers(scores, {})))
+
+    def sorter(self) -> FittedClassifier:
+        held_out = leave_out(self.examples)
+        trial = self._trial(conformal.CLASSES_RATE, self.embedded)
+        distances, rate, count = held_out.distances, trial.false_alarm_rate, len(self.task.names)
+        limit = None
+        allowances: tuple[int, ...] = (0,)
+        if len(distances) >= conformal.FEWEST_TESTED:
+            limit = conformal.limit_for(distances, rate)
+            allowances = conformal.allowances(distances, rate, trial.tiles, 1)
+        named = np.where(distances > (limit or np.inf), count, held_out.nearest)
+        confusion = np.zeros((count, count + 1), int)
+        np.add.at(confusion, (self.examples.classes[held_out.positions], named), 1)
+        fitted = self._attach(
+            class_scores(self.examples, limit, self.extractor.blanks).head.graph,
+            trial=replace(trial, confusion=tuple(map(tuple, confusion.tolist()))),
+            allowances=allowances,
+            baseline=baseline(
+                [x.traits for x in self.embedded], distances / limit if limit else ()
+            ),
+        )
+        positions = held_out.positions.tolist()
+        scores, nearest = (
+            dict(zip(positions, x, strict=True)) for x in (distances, held_out.nearest)
+        )
+        return replace(fitted, notes=tuple(self._outliers(scores, nearest)))
+
+    def _trial(self, usual_rate: float, rated: Sequence[EmbeddedExample]) -> LeaveOneOut:
+        """The trial, as yet without its confusion. The rate is for frames like those `rated`."""
+        counts = tuple(np.bincount(self.examples.classes).tolist())
+        tiles = int(np.median([len(example.extracted.features) for example in rated]))
+        asked = self.task.asked_rate
+        return LeaveOneOut(counts, (), asked or usual_rate, tiles, strict=asked is not None)
+
+    def _attach(self, head: Graph, **card_fields: Any) -> FittedClassifier:
+        task = self.task
+        settings = {"good": task.good, "layout": task.layout, "levels": task.levels}
+        return attach_head(
+            self.extractor, head, labels=tuple(task.names), **settings, **card_fields
+        )
+
+    def _outliers(self, scores: dict[int, float], nearest: dict[int, int]) -> Iterator[str]:
+        """Name the examples that are far out or misfiled. The defect of a "good" one would pass."""
+        if len(scores) < conformal.FEWEST_TESTED:
+            return
+        usual, far = np.median([*scores.values()]), conformal.far_out([*scores.values()])
+        for at in sorted(scores, key=lambda at: -scores[at]):
+            path, own = self.embedded[at].path, self.examples.classes[at]
+            if nearest.get(at, own) != own:
+                yield f"{path} looks more like {self.task.names[nearest[at]]}."
+            elif scores[at] > far:
+                yield f"{path} is {scores[at] / usual:.1f} times as far out as most examples."
 
 
-def _reading_notes(
-    embedded: Sequence[EmbeddedExample], layout: Layout, levels: Levels | None, one_class: bool
-) -> Iterator[str]:
+def _reading_notes(embedded: Sequence[EmbeddedExample], task: Task) -> Iterator[str]:
     """Say how the examples were scaled and cut, where the user may not expect it."""
-    if levels:
-        yield f"Going by the examples, {levels.white:g} is white in deep frames."
+    layout = task.layout
+    if task.levels:
+        yield f"Going by the examples, {task.levels.white:g} is white in deep frames."
     if crops := sum(example.is_crop for example in embedded):
         yield f"{crops} examples do not hold the region, so they are taken as crops."
-    tiled = any(len(example.features) > 1 for example in embedded)
+    tiled = any(len(example.extracted.features) > 1 for example in embedded)
     long = layout.aspects and not 1 / LONG_ASPECT <= layout.aspects[1] <= LONG_ASPECT
-    if tiled and not one_class:
+    if tiled and task.names[1:]:
         yield "Examples were cut into tiles, and every tile counts as its example's class."
     elif long and not layout.tile:
         yield (

@@ -1,56 +1,92 @@
 """The image tower as a feature extractor: pictures in, the uint8 features that a head reads out."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from clipdiet.errors import InputError, MissingExtra
 from clipdiet.export.formats.ports import output_port
-from clipdiet.inspection.head import Features, with_features
-from clipdiet.quant.graph import Graph
-from clipdiet.runtime.backends import Backend, Runner, open_onnx, open_tflite
-from clipdiet.runtime.encoder import Encoder
-from clipdiet.runtime.model import Model
+from clipdiet.inspection.head import FEATURES, Features
+from clipdiet.inspection.tower import ImageTower, with_features, with_patches
+from clipdiet.quant.graph import Graph, Input
+from clipdiet.runtime.backends import Backend, Feed, Outputs, Runner, open_onnx, open_tflite
 from clipdiet.runtime.pixels import Pixels, load_pixels
 
 # The teacher gives float unit vectors, which are rounded to uint8 with these.
 _TEACHER_STEPS, _TEACHER_ZERO_POINT = 160, 128
 
+Patches = NDArray[np.uint8]
+"""[pictures, patches, channels]"""
+
+
+@dataclass(frozen=True, eq=False)
+class Extracted:
+    """The features of some pictures, and their patches, of which a sorter has none."""
+
+    features: Features
+    patches: Patches
+
 
 class FeatureExtractor:
-    """Runs a model's image tower as far as the features that a classifier's head reads.
+    """Runs an image tower as far as what a classifier's head reads.
 
-    The features are the embedding, and with `inner_layers` also pooled inner feature maps.
+    That is the embedding, or pooled inner layers too, or those and a map of patches.
     """
 
-    def __init__(self, encoder: Encoder, inner_layers: bool, backend: Backend | None) -> None:
-        self.encoder = encoder
+    def __init__(
+        self,
+        tower: ImageTower,
+        reads: Literal["embedding", "layers", "patches"],
+        backend: Backend | None,
+    ) -> None:
+        self.tower = tower
         self._backend = backend
+        self._has_patches = reads == "patches"
         self.graph: Graph | None = None
-        """The tower's integer graph. None for the teacher, which runs in torch."""
-        self.widths = [encoder.dim]
-        """The channels of each part of the features. The last part is the embedding."""
-        self.zero_point = _TEACHER_ZERO_POINT
-        if isinstance(encoder, Model):
-            tower = Graph.from_bytes(encoder.bundle.read("image.graph"))
-            self.graph, self.widths = with_features(tower, inner_layers)
-            self.zero_point = output_port(tower).zero_point
-            self._run = self.runner(self.graph)
+        """The tower's integer graph. None for the teacher, whose embedding is its one patch."""
+        source = tower.source
+        if isinstance(source, Graph):
+            if self._has_patches:
+                graph, widths = with_patches(source)
+            else:
+                graph, widths = with_features(source, inner_layers=reads == "layers")
+            patches = graph.outputs.get("patches", graph.topology.output.name)
+            shape, affine = graph.topology.shapes[patches], graph.affines[patches]
+            self.graph, self.zero_point = graph, output_port(source).zero_point
+            self.run = self.runner(graph).run
+        else:
+            widths, shape, affine = [source.dim], (1, 1, source.dim), FEATURES
+            self.zero_point, self.run = _TEACHER_ZERO_POINT, self._run_teacher
+        self.widths = widths
+        """The channels of each part of the features."""
+        self.patch_input, self.patch_affine = Input("patches", shape), affine
 
-    def extract(self, pictures: Iterable[Pixels]) -> Features:
-        """The features [n, channels] of n pictures, each uint8 [1, size, size, 3]."""
-        if self.graph:
-            return np.concatenate([self._run({"pixels": pixels}) for pixels in pictures])
-        vectors = np.concatenate([self.encoder.encode_pixels(pixels) for pixels in pictures])
-        steps = np.rint(_TEACHER_STEPS * vectors) + self.zero_point
-        return np.clip(steps, 0, 255).astype(np.uint8)
+    def extract(self, pictures: Iterable[Pixels]) -> Extracted:
+        """Run the tower on pictures, each uint8 [1, size, size, 3]."""
+        found = [self.run({"pixels": pixels}) for pixels in pictures]
+        features = np.concatenate([outputs["features"] for outputs in found])
+        if not self._has_patches:
+            return Extracted(features, np.empty((len(found), 0, 0), np.uint8))
+        patches = np.concatenate([outputs["patches"] for outputs in found])
+        return Extracted(features, patches.reshape(len(found), -1, patches.shape[-1]))
+
+    def _run_teacher(self, feed: Feed) -> Outputs:
+        assert not isinstance(self.tower.source, Graph)
+        vectors = self.tower.source.encode_pixels(feed["pixels"].astype(np.uint8))
+        steps = np.clip(np.rint(_TEACHER_STEPS * vectors) + self.zero_point, 0, 255)
+        return dict.fromkeys(("features", "patches"), steps.astype(np.uint8))
 
     @cached_property
     def blanks(self) -> Features:
         """The features of `blank_pictures`, which every classifier must reject."""
-        return self.extract(blank_pictures(self.encoder.image_size))
+        pictures = blank_pictures(self.tower.size)
+        # Patches show most blanks by themselves.
+        return self.extract(pictures[:: 5 if self._has_patches else 1]).features
 
     def runner(self, graph: Graph) -> Runner:
         """Open `graph` in the back end that the features come from."""

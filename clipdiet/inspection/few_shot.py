@@ -16,8 +16,11 @@ from PIL import Image
 from clipdiet import progress
 from clipdiet.data.folders import spread
 from clipdiet.inspection.head import CENTRED, Balls, Features, HeadBuilder, Reals
-from clipdiet.quant.graph import Affine, Graph
+from clipdiet.quant.graph import Affine
+from clipdiet.runtime.card import STEPS_TO_LIMIT
 from clipdiet.runtime.pixels import Pixels
+
+SCORES = Affine(1 / 8, 255 - STEPS_TO_LIMIT)
 
 # The rank of the within-class covariance, and its ridge as a share of the mean eigenvalue.
 _RANK, _SHRINKAGE = 32, 0.2
@@ -32,8 +35,9 @@ _FOLD_BUDGET, _FEWEST_FOLDS = 6400, 10
 # A class's variance is shrunk toward the pooled one, which counts as so many examples.
 _PRIOR_EXAMPLES = 3
 _RADIUS_POWER = 0.25
-# Near-copies are within this share of the usual distance, or this distance in `fine_detail`.
-_COPY_SHARE, _COPY_DETAIL = 0.12, 0.5
+# Near-copies are within the first share of the usual distance, or within the second and alike in
+# `fine_detail`, where unrelated pictures are 2 apart.
+_COPY_SHARES, _COPY_DETAIL, _UNRELATED_DETAIL = (0.12, 0.5), 0.15, 1.5
 # Below this much a channel, a squared distance is lost in the rounding of the squares.
 _ROUNDING_FLOOR = 3
 
@@ -89,16 +93,15 @@ def distinct(examples: Examples, details: Reals) -> list[int]:
 
 
 def _originals(x: Reals, details: Reals) -> NDArray[np.bool_]:
-    """For each row, whether no earlier original is close to it, in `x` or in `details`."""
-    near = _COPY_SHARE * _usual_distance(x)
+    """For each row, whether no earlier original is close to it, in `x` and in `details`."""
+    near, fairly_near = np.multiply(_COPY_SHARES, _usual_distance(x))
     # Parts in a fixture all have the same detail, and then it tells nothing.
-    alike = _COPY_DETAIL if _usual_distance(details) > 1 else -1
+    alike = _COPY_DETAIL if _usual_distance(details) > _UNRELATED_DETAIL else -1
     original = np.ones(len(x), bool)
     for start in range(0, len(x), _MOST_ROWS):
         rows = slice(start, start + _MOST_ROWS)
-        close = (_squared_distances(x[rows], x) < near) | (
-            _squared_distances(details[rows], details) < alike
-        )
+        same_detail = _squared_distances(details[rows], details) < alike
+        close = _squared_distances(x[rows], x) < np.where(same_detail, fairly_near, near)
         for row, neighbours in enumerate(close, start):
             original[row] = not (neighbours & original)[:row].any()
     return original
@@ -208,18 +211,8 @@ class HeldOut:
     """The class that each example was nearest to."""
     distances: Reals
     """How far each example's worst tile was from the class nearest to that tile."""
-
-    def limit(self, rate: float) -> float:
-        """The distance that `rate` of new parts exceed.
-
-        They exceed the k-th largest of n with a chance of k / (n + 1), whatever the distribution.
-        Beyond the largest this assumes a tail, and is an estimate.
-        """
-        rank = rate * (len(self.distances) + 1) + 1e-9
-        if rank >= 1:
-            return float(np.sort(self.distances)[-int(rank)])
-        tail = 0.5 * max(float(np.log(self.distances).std(ddof=1)), 0.1)
-        return float(self.distances.max() / rank**tail)
+    by_tile: Sequence[Reals]
+    """Each example's distances from all classes, [tiles, classes]."""
 
 
 def leave_out(examples: Examples) -> HeldOut:
@@ -228,51 +221,50 @@ def leave_out(examples: Examples) -> HeldOut:
     tested = np.flatnonzero(np.bincount(classes)[classes] > 1)
     tested = tested[np.argsort(classes[tested], kind="stable")]
     folds = min(len(tested), max(_FEWEST_FOLDS, _FOLD_BUDGET // len(examples.rows[0])))
-    nearest = np.zeros(len(classes), int)
-    distances = np.zeros(len(classes))
+    by_example: dict[int, Reals] = {}
     with progress.task("Leaving examples out", folds) as advance:
         for fold in range(folds):
             out = tested[fold::folds]
             metric = _Metric(examples.only(np.setdiff1d(np.arange(len(classes)), out)))
             tiles = [examples.features[i] for i in out]
             ends = np.cumsum(list(map(len, tiles)))[:-1]
-            by_example = np.split(metric.distances(np.vstack(tiles)), ends)
-            for i, found in zip(out, by_example, strict=True):
-                nearest[i] = found.mean(0).argmin()
-                distances[i] = found.min(1).max()
+            found = np.split(metric.distances(np.vstack(tiles)), ends)
+            by_example.update(zip(out.tolist(), found, strict=True))
             advance(1)
-    return HeldOut(tested, nearest[tested], distances[tested])
+    by_tile = [by_example[i] for i in tested.tolist()]
+    nearest = np.array([x.mean(0).argmin() for x in by_tile], int)
+    return HeldOut(tested, nearest, np.array([x.min(1).max() for x in by_tile]), by_tile)
 
 
-def steps_to_limit(classes: int) -> int:
-    """How many 8-bit steps a score falls from a class's mean to the limit.
+@dataclass(frozen=True)
+class ClassScores:
+    """A head whose last value scores each class and then "none of these"."""
 
-    Good parts alone need range, to find the worst tile. Several classes need precision, to be told
-    apart.
-    """
-    return 32 if classes == 1 else 64
+    head: HeadBuilder
+    scores: str
+    blanks: str | None
+    """The scores of the blank pictures that lie near a class, if any do."""
 
 
-def few_shot_head(examples: Examples, limit: float | None, blanks: Features) -> Graph:
-    """Build the head, which scores each class and then "none of these".
+def class_scores(examples: Examples, limit: float | None, blanks: Features) -> ClassScores:
+    """Build the head. A class's score falls to 0 at the distance `limit`.
 
     Without a `limit`, a class reaches about as far as the mean of its nearest neighbour.
     """
     metric = _Metric(examples)
     head = metric.head
-    slope = steps_to_limit(examples.classes.max() + 1)
-    affine = Affine(1 / 8, 255 - slope)
     if limit is None:
         centres = metric.balls.centres
-        apart = np.sort(_squared_distances(centres, centres), axis=1)[:, 1]
-        limit = max(float(np.median(apart)), _ROUNDING_FLOOR * centres.shape[1])
+        apart = np.sort(_squared_distances(centres, centres), axis=1)[:, 1:2]
+        farthest = 128**2 * centres.shape[1]
+        usual = float(np.median(apart)) if apart.size else farthest
+        limit = max(usual, _ROUNDING_FLOOR * centres.shape[1])
     class_balls = Balls.around(metric.groups, limit * metric.radii)
-    classes = head.nearness(metric.output, class_balls, slope, affine)
-    zero = head.linear(classes, np.zeros((1, len(metric.groups))), 0, affine)
-    rejections = [zero]
-    if blank_balls := _blank_balls(metric, blanks, 256 / slope * limit):
-        rejections.append(head.nearness(metric.output, blank_balls, 4 * slope, affine))
-    return head.decide(classes, rejections)
+    classes = head.nearness(metric.output, class_balls, STEPS_TO_LIMIT, SCORES)
+    zero = head.linear(classes, np.zeros((1, len(metric.groups))), 0, SCORES)
+    balls = _blank_balls(metric, blanks, 256 / STEPS_TO_LIMIT * limit)
+    blank = head.nearness(metric.output, balls, 4 * STEPS_TO_LIMIT, SCORES) if balls else None
+    return ClassScores(head, head.with_none(classes, [zero, blank] if blank else [zero]), blank)
 
 
 def _blank_balls(metric: _Metric, blanks: Features, reach: float) -> Balls | None:

@@ -1,14 +1,16 @@
 """Feed frames to a classifier: from a list of paths, from a stream of them, or from a camera."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from clipdiet import progress
 from clipdiet.data.folders import list_folder
 from clipdiet.errors import InputError, Skipped
 from clipdiet.inspection.watch import watch, when_whole
-from clipdiet.runtime.classifier import Classifier, Verdict
+from clipdiet.runtime.classifier import Verdict
 from clipdiet.storage import StrPath
+
+Judge = Callable[[Path], Verdict]
 
 
 def list_frames(paths: Sequence[Path]) -> list[Path | Skipped]:
@@ -25,7 +27,7 @@ def list_frames(paths: Sequence[Path]) -> list[Path | Skipped]:
     return frames
 
 
-def classify_listed(classifier: Classifier, frames: Sequence[Path | Skipped]) -> list[Verdict]:
+def classify_listed(judge: Judge, frames: Sequence[Path | Skipped]) -> list[Verdict]:
     """Classify the result of `list_frames`, with a progress report."""
     verdicts = []
     with progress.task("Classifying", len(frames)) as advance:
@@ -33,21 +35,19 @@ def classify_listed(classifier: Classifier, frames: Sequence[Path | Skipped]) ->
             if isinstance(frame, Skipped):
                 verdicts.append(Verdict(frame.path, "error", error=frame.reason))
             else:
-                verdicts.append(classifier.classify(frame))
+                verdicts.append(judge(frame))
             advance(1)
     return verdicts
 
 
-def classify_stream(classifier: Classifier, paths: Iterable[StrPath]) -> Iterator[Verdict]:
+def classify_stream(judge: Judge, paths: Iterable[StrPath]) -> Iterator[Verdict]:
     """Classify each path as it comes, waiting for a file that is still being written."""
-    return (when_whole(Path(path), classifier.classify, _is_unread) for path in paths)
+    return (when_whole(Path(path), judge, _is_unread) for path in paths)
 
 
-def classify_watched(
-    classifier: Classifier, folders: Sequence[Path], settle: float
-) -> Iterator[Verdict]:
+def classify_watched(judge: Judge, folders: Sequence[Path], settle: float) -> Iterator[Verdict]:
     """Classify each picture that is in `folders` or arrives there. It never ends."""
-    return watch(folders, classifier.classify, _is_unread, settle)
+    return watch(folders, judge, _is_unread, settle)
 
 
 def _is_unread(verdict: Verdict) -> bool:

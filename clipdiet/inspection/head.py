@@ -1,8 +1,9 @@
-"""Build the integer layers that follow an image tower: pooled features, and a classifier's head.
+"""Build the integer layers that follow an image tower.
 
 The layers are convolutions, pools, one sum and one product, which NPUs take. None needs a norm.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,10 +19,12 @@ from clipdiet.quant.graph import (
     Graph,
     Input,
     Node,
+    Shape,
     Topology,
     Weights,
 )
 from clipdiet.quant.ops import Move, Operator
+from clipdiet.quant.reshape_graph import pruned
 from clipdiet.quant.simulate import trace
 
 Features = NDArray[np.uint8]
@@ -31,8 +34,6 @@ Reals = NDArray[np.floating]
 FEATURES = Affine(1 / 128, 0)
 # With this scale a square is x * x / 128 steps, which every runtime rounds alike.
 CENTRED = Affine(1 / 128, 128)
-# Not a round number, so that no mean falls half way between two steps.
-_FINER_MEAN = 2.83
 _ROWS_AT_ONCE = 128
 
 
@@ -44,10 +45,10 @@ class HeadBuilder:
 
     def __init__(self, graph: Graph, prefix: str) -> None:
         self._prefix = prefix
-        self._start = graph
+        self._inputs, self._constants = graph.topology.inputs, graph.constants
         self._nodes = list(graph.topology.nodes)
         self._weights = dict(graph.weights)
-        self._shapes = dict(graph.topology.shapes)
+        self.shapes = dict(graph.topology.shapes)
         self.affines = dict(graph.affines)
 
     @classmethod
@@ -58,23 +59,57 @@ class HeadBuilder:
 
     @property
     def graph(self) -> Graph:
-        topology = Topology(self._start.topology.inputs, tuple(self._nodes))
-        return Graph(topology, dict(self.affines), dict(self._weights), self._start.constants)
+        topology = Topology(self._inputs, tuple(self._nodes))
+        return Graph(topology, dict(self.affines), dict(self._weights), self._constants)
+
+    def add_input(self, source: Input, affine: Affine) -> str:
+        self._inputs += (source,)
+        self.shapes[source.name], self.affines[source.name] = source.shape, affine
+        return source.name
 
     def node(
         self, op: Operator, inputs: Sequence[str], affine: Affine | None = None, **fields: Any
     ) -> str:
-        """Add an operator. By default it has its first input's affine, and is [1, 1, channels]."""
+        """Add an operator. By default it has its first input's affine and shape."""
         name = f"{self._prefix}_{op}{len(self._nodes)}"
-        shape = fields.pop("shape", (1, 1, self._shapes[inputs[0]][2]))
+        shape = fields.pop("shape", self.shapes[inputs[0]])
         self._nodes.append(Node(name, op, tuple(inputs), shape, **fields))
         self.affines[name] = affine or self.affines[inputs[0]]
-        self._shapes[name] = shape
+        self.shapes[name] = shape
         return name
 
     def concat(self, parts: Sequence[str]) -> str:
-        shape = (1, 1, sum(self._shapes[part][2] for part in parts))
-        return self.node("concat", parts, shape=shape, axis=2)
+        """Join values of one affine by their channels. A single one is returned as it is."""
+        shape = (*self.shapes[parts[0]][:2], sum(self.shapes[part][2] for part in parts))
+        return self.node("concat", parts, shape=shape, axis=2) if parts[1:] else parts[0]
+
+    def reshaped(self, x: str, shape: Shape, skip: int = 0) -> str:
+        """Give `x` another shape. `skip` leaves out so many of its first numbers."""
+        count = math.prod(shape)
+        move = Move((skip + count,), (skip,), (count,), (0,))
+        return x if shape == self.shapes[x] else self.node("move", [x], shape=shape, move=move)
+
+    def pooled(self, op: Operator, x: str, affine: Affine | None = None) -> str:
+        """Add the mean or the maximum of each channel, over the whole map."""
+        return self.node(op, [x], affine, shape=(1, 1, self.shapes[x][2]))
+
+    def highest(self, x: str, keep: int = 1) -> str:
+        """Add the highest channel at each position, or the highest of every `keep`th channel.
+
+        Max pooling works across positions, so the channels become a row.
+        """
+        height, width, channels = self.shapes[x]
+        if channels == keep:
+            return x
+        rows = self.reshaped(x, (height * width, channels // keep, keep))
+        found = self.node("max", [rows], shape=(height * width, 1, keep))
+        return self.reshaped(found, (height, width, keep))
+
+    def filtered(self, x: str, kernel: Reals, affine: Affine) -> str:
+        """Add a 3 by 3 filter of a map of one channel."""
+        factors = self.storable(x, np.abs(kernel).max(keepdims=True)[0] / WEIGHT_LIMIT, affine)
+        window = {"kernel": (3, 3), "padding": (1, 1, 1, 1)}
+        return self.conv(x, np.rint(kernel / factors)[None], factors, 0, affine, **window)
 
     def linear(self, x: str, matrix: Reals, bias: ArrayLike, affine: Affine, **fields: Any) -> str:
         """Add a linear layer. An `affine` with a zero point of 0 makes it end in a ReLU.
@@ -83,9 +118,9 @@ class HeadBuilder:
         """
         rows = matrix.reshape(len(matrix), -1)
         limit = DEPTHWISE_WEIGHT_LIMIT if matrix.ndim == 1 else WEIGHT_LIMIT
-        factors = self._storable(x, np.abs(rows).max(1) / limit, affine)
+        factors = self.storable(x, np.abs(rows).max(1) / limit, affine)
         values = np.clip(np.rint(rows / factors[:, None]), -limit, limit)
-        return self._conv(x, values, factors, bias, affine, depthwise=matrix.ndim == 1, **fields)
+        return self.conv(x, values, factors, bias, affine, depthwise=matrix.ndim == 1, **fields)
 
     def centred(self, x: str, centre: Reals, gains: Reals) -> str:
         """Add `(x - centre) * gains`, channel by channel."""
@@ -98,50 +133,49 @@ class HeadBuilder:
     def nearness(self, with_squares: str, balls: "Balls", slope: float, affine: Affine) -> str:
         """Add a score for each ball: `slope * (1 - distance / limit)` steps, 0 or more inside."""
         values, constants = balls.integers()
-        factors = self._storable(with_squares, 4 * slope / balls.limits, affine)
+        factors = self.storable(with_squares, 4 * slope / balls.limits, affine)
         # Less half a step, so that rounding leaves the limit where it is.
         bias = factors * (balls.limits - constants) / 4 - 0.5
-        return self._conv(with_squares, values, factors, bias, affine)
+        return self.conv(with_squares, values, factors, bias, affine)
 
-    def decide(self, classes: str, rejections: Sequence[str]) -> Graph:
-        """Finish the head. Its output is `classes`, and then the highest of `rejections`."""
-        none = self.concat(rejections) if len(rejections) > 1 else rejections[0]
-        count = self._shapes[none][2]
-        if count > 1:  # Max pooling works across positions, so the channels become a column.
-            move = Move((count,), (0,), (count,), (0,))
-            column = self.node("move", [none], shape=(count, 1, 1), move=move)
-            none = self.node("max", [column])
-        self.concat([classes, none])
-        return self.graph
+    def with_none(self, classes: str, rejections: Sequence[str]) -> str:
+        """Add the scores of `classes` and then of "none", which is the highest of `rejections`."""
+        return self.concat([classes, self.highest(self.concat(rejections))])
 
     def values(self, name: str, features: Features) -> Reals:
-        """Simulate the head on each row of `features`, and return the value `name` in steps."""
+        """Simulate the head on each row of `features`, and return the value `name` in steps.
+
+        The value must come from one input, by layers that take each position alone.
+        """
+        graph = pruned(self.graph, [name])
+        (source,) = graph.topology.inputs
         parts = []
         for rows in np.array_split(features, 1 + len(features) // _ROWS_AT_ONCE):
-            batch = Input("features", (1, len(rows), rows.shape[1]))
-            topology = Topology((batch,), tuple(self._nodes))
-            found = trace(Graph(topology, self.affines, self._weights), {"features": rows})
+            batch = replace(source, shape=(1, len(rows), rows.shape[1]))
+            topology = Topology((batch,), graph.topology.nodes)
+            found = trace(replace(graph, topology=topology), {source.name: rows})
             parts.append(found[name][0].astype(np.float32))
         return np.concatenate(parts)
 
-    def _storable(self, x: str, factors: Reals, affine: Affine) -> Reals:
+    def storable(self, x: str, factors: Reals, affine: Affine) -> Reals:
         """The nearest multipliers whose weight scales float16 holds, as Core ML needs."""
         ratio = affine.scale / self.affines[x].scale
-        return _round_to_float16(factors * ratio).astype(np.float64) / ratio
+        return round_to_float16(factors * ratio).astype(np.float64) / ratio
 
-    def _conv(
+    def conv(
         self, x: str, values: Reals, factors: Reals, bias: ArrayLike, affine: Affine, **fields: Any
     ) -> str:
-        name = self.node("conv", [x], affine, shape=(1, 1, len(values)), **fields)
+        """Add a convolution of whole-number weights, with a multiplier for each output channel."""
+        name = self.node("conv", [x], affine, shape=(*self.shapes[x][:2], len(values)), **fields)
         self._weights[name] = Weights(
-            values.astype(np.int8)[:, None, None, :],
-            _round_to_float16(factors * affine.scale / self.affines[x].scale),
+            values.astype(np.int8).reshape(len(values), *fields.get("kernel", (1, 1)), -1),
+            round_to_float16(factors * affine.scale / self.affines[x].scale),
             np.clip(np.rint(np.divide(bias, factors)), -(2**30), 2**30).astype(np.int32),
         )
         return name
 
 
-def _round_to_float16(scales: ArrayLike) -> NDArray[np.float32]:
+def round_to_float16(scales: ArrayLike) -> NDArray[np.float32]:
     return np.maximum(scales, SMALLEST_SCALE).astype(np.float16).astype(np.float32)
 
 
@@ -176,63 +210,16 @@ class Balls:
         return cls(centres, np.ones(len(groups)) * limits, np.array(lost))
 
 
-def with_features(tower: Graph, inner_layers: bool) -> tuple[Graph, list[int]]:
-    """Make `tower` end in its features. Returns the graph, and the width of each part of them.
-
-    The last part is the embedding, which keeps only what captions speak of. `inner_layers` adds
-    pooled feature maps: their means tell textures apart, and their maxima show small marks.
-    """
-    head = HeadBuilder(tower, "feature")
-    parts = _pool_inner_maps(head, tower) if inner_layers else []
-    parts.append(tower.topology.output.name)
-    widths = [head.graph.topology.shapes[part][2] for part in parts]
-    # The same integers under one affine, which is what lets them be joined.
-    copies = [
-        head.linear(part, np.ones(width), head.affines[part].zero_point, FEATURES)
-        for part, width in zip(parts, widths, strict=True)
-    ]
-    if len(copies) > 1:
-        head.concat(copies)
-    return head.graph, widths
-
-
-def _pool_inner_maps(head: HeadBuilder, tower: Graph) -> list[str]:
-    """Pool the last 8-bit activation at each of a convolutional tower's last three resolutions."""
-    last_at_resolution = {
-        node.shape[:2]: node.name
-        for node in tower.topology.nodes
-        if _is_activation(tower.topology, node) and min(node.shape[:2]) > 1
-        if node.name in tower.affines and node.name not in tower.wide
-    }
-    deepest_first = list(reversed(last_at_resolution.values()))
-    pooled = []
-    for depth, name in enumerate(deepest_first[:3]):
-        readers = tower.topology.readers[name]
-        eight_bit = (node for node in readers if not node.real and node.name not in tower.wide)
-        towers_mean = next((node.name for node in eight_bit if node.op == "mean"), None)
-        own = tower.affines[name]
-        scale = float(_round_to_float16(own.scale / _FINER_MEAN))
-        finer = Affine(scale, min(128, round(_FINER_MEAN * own.zero_point)))
-        pooled.append(towers_mean or head.node("mean", [name], finer))
-        if depth:
-            pooled.append(head.node("max", [name]))
-    return pooled
-
-
-def _is_activation(topology: Topology, node: Node) -> bool:
-    """Whether it is a ReLU's output, or a map times its own gate, as in hardswish and SiLU."""
-    if node.op == "mul":
-        return topology.by_name[node.inputs[1]].inputs == node.inputs[:1]
-    return node.activation in ("relu", "relu6")
-
-
 def joined(tower: Graph, head: Graph) -> Graph:
-    """Join the two graphs, so that `head` reads the output of `tower`."""
-    last = tower.topology.output.name
+    """Join the two graphs, so that each input of `head` is the tower's output of its name."""
+    sources = tower.outputs
     nodes = [
-        replace(node, inputs=tuple(last if x == "features" else x for x in node.inputs))
+        replace(node, inputs=tuple(sources.get(x, x) for x in node.inputs))
         for node in head.topology.nodes
     ]
     topology = Topology(tower.topology.inputs, (*tower.topology.nodes, *nodes))
     affines = {**tower.affines, **{node.name: head.affines[node.name] for node in nodes}}
-    return Graph(topology, affines, {**tower.weights, **head.weights}, tower.constants)
+    weights = {**tower.weights, **head.weights}
+    return replace(
+        head, topology=topology, affines=affines, weights=weights, constants=tower.constants
+    )

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from clipdiet.data.folders import spread
 from clipdiet.data.prompts import subjects, with_article
 from clipdiet.errors import InputError
 from clipdiet.inspection.features import FeatureExtractor
 from clipdiet.inspection.fit import FittedClassifier, attach_head, good_class
+from clipdiet.inspection.tower import ImageTower
 from clipdiet.inspection.zero_shot import zero_shot_head
 from clipdiet.runtime.backends import Backend
 from clipdiet.runtime.encoder import Encoder, Vectors, unit
@@ -40,14 +42,14 @@ def from_labels(
     """Fit a classifier to `labels`: a list of names, or one string with commas between them."""
     names = _parse_labels(labels)
     good = good_class(names, good)
-    extractor = FeatureExtractor(encoder, inner_layers=False, backend=backend)
+    extractor = FeatureExtractor(ImageTower.of(encoder), "embedding", backend)
     label_vectors = _embed_labels(encoder, names)
     background = encoder.encode_texts(_background_texts())
     head = zero_shot_head(
         label_vectors, background, extractor.blanks, extractor.zero_point, encoder.score_scale
     )
-    classifier, graph = attach_head(extractor, head, labels=tuple(names), good=good, layout=layout)
-    return FittedClassifier(classifier, graph, notes=(_USE_EXAMPLES,))
+    fitted = attach_head(extractor, head, labels=tuple(names), good=good, layout=layout)
+    return replace(fitted, notes=(_USE_EXAMPLES,))
 
 
 def _parse_labels(labels: str | Sequence[str]) -> list[str]:

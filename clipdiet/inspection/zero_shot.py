@@ -42,4 +42,5 @@ def zero_shot_head(
     limit = scale.distance(_BLANK_LIMIT, on=STUDENT_SCALE)
     balls = Balls.around(list(blank_rows[:, None]), limit * (gain * length) ** 2)
     blankness = head.nearness(with_squares, balls, 2048, _SCORES)
-    return head.decide(classes, [threshold, blankness])
+    head.with_none(classes, [threshold, blankness])
+    return head.graph

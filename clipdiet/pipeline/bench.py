@@ -1,4 +1,4 @@
-"""`clipdiet bench`: check and time bundles on this device. It needs the runtime install alone."""
+"""`clipdiet bench`: check and time bundles and classifiers here, with the runtime install alone."""
 
 import json
 import platform
@@ -13,9 +13,11 @@ from clipdiet.data.folders import list_folder
 from clipdiet.devices.harness import Measured, Trial, measure
 from clipdiet.devices.profile import load_profile
 from clipdiet.errors import InputError
+from clipdiet.export import golden
 from clipdiet.export.packaged import can_write_tflite
 from clipdiet.runtime.backends import Accelerator, Backend, onnx_providers, tflite_package
 from clipdiet.runtime.bundle import Bundle
+from clipdiet.runtime.card import check_whole, format_of, read_card
 from clipdiet.runtime.index.search import CORES, kernel_name
 from clipdiet.storage import StrPath, replacing
 
@@ -60,11 +62,13 @@ def bench(
     photos: StrPath | None = None,
     save_profile: StrPath | None = None,
 ) -> Bench:
-    """Check and time each bundle on `backend`, or else on every back end and provider here."""
+    """Check and time each bundle or classifier on `backend`, or on every back end and provider."""
     if runs < 1 or (threads is not None and threads < 1):
         raise InputError("runs and threads must be at least 1")
     if save_profile and Path(save_profile).exists():
         raise InputError(f"{save_profile}: already exists, and will not be replaced")
+    if save_profile and all(format_of(Path(source)) for source in bundles):
+        raise InputError("a profile is measured with a bundle, such as starter")
     if photos:
         list_folder(Path(photos))
     folder = str(photos) if photos else None
@@ -89,26 +93,36 @@ def bench(
 def _runtimes(
     source: StrPath, backend: Backend | None, accelerator: Accelerator | None
 ) -> list[tuple[Backend, Accelerator | None]]:
-    """The back ends and accelerators to try the bundle `source` on. Raises if there is none."""
-    bundle = Bundle.open(source)
-    bundle.check()
-    runtimes: list[tuple[Backend, Accelerator | None]] = [(backend or "onnx", accelerator)]
+    """The back ends and accelerators to try `source` on. Raises if there is none."""
+    own = format_of(Path(source))
+    if own:
+        check_whole(Path(source), read_card(Path(source)))
+        formats: Sequence[Backend] = [own]
+        runs_tflite = bool(tflite_package())
+    else:
+        bundle = Bundle.open(source)
+        bundle.check()
+        formats = bundle.manifest.formats
+        on_demand = bundle.is_written_on_demand("tflite")
+        runs_tflite = can_write_tflite() if on_demand else bool(tflite_package())
+    first = backend or (own if accelerator else None) or "onnx"
+    runtimes: list[tuple[Backend, Accelerator | None]] = [(first, accelerator)]
     if not (backend or accelerator):
         providers = [name for name in onnx_providers() if not name.startswith("CPU")]
         runtimes += [("onnx", Accelerator(name)) for name in providers]
-        if can_write_tflite() if bundle.is_written_on_demand("tflite") else tflite_package():
+        if runs_tflite:
             runtimes.append(("tflite", None))
         if sys.platform == "darwin":
             runtimes.append(("coreml", Accelerator("CPU_AND_NE")))
-    usable = [runtime for runtime in runtimes if runtime[0] in bundle.manifest.formats]
+    usable = [runtime for runtime in runtimes if runtime[0] in formats]
     if not usable:
-        formats = " and ".join(bundle.manifest.formats)
-        raise InputError(f"{source}: has only {formats} files, which cannot be run so here")
+        listed = " and ".join(formats)
+        raise InputError(f"{source}: has only {listed} files, which cannot be run so here")
     return usable
 
 
 def _outcome(trial: Trial) -> Outcome:
-    found = measure(trial)
+    found = measure(trial, golden.picture())
     accelerator = trial.accelerator.name if trial.accelerator else None
     if isinstance(found, str):
         return Outcome(trial.bundle, trial.backend, accelerator, None, found)
@@ -118,7 +132,7 @@ def _outcome(trial: Trial) -> Outcome:
 def _profile(results: Sequence[Outcome], machine: str) -> dict[str, Any] | None:
     """The fields of a profile for the quickest back end, or None if none passed."""
     gigamacs: dict[tuple[Backend, str | None], float] = {}
-    for result in results:
+    for result in (result for result in results if not format_of(Path(result.bundle))):
         multiplications = Bundle.open(result.bundle).manifest.image.multiplications
         if result.ok and result.measured and multiplications:
             rate = multiplications / result.measured.image.p50_ms / 1e6

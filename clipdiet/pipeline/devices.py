@@ -1,13 +1,12 @@
-"""`clipdiet devices`: the profiles, and how a bundle fits each."""
+"""`clipdiet devices`: the profiles, and how a bundle or a classifier fits each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from clipdiet import progress
 from clipdiet.devices.profile import Profile, load_profile, profile_files
-from clipdiet.runtime.bundle import SUFFIXES, Finding
+from clipdiet.runtime.bundle import Finding
+from clipdiet.runtime.card import format_of, read_card
 from clipdiet.storage import StrPath
 
 
@@ -20,30 +19,27 @@ class Devices:
 
 
 def devices(bundle: StrPath | None = None, names: Sequence[StrPath] = ()) -> Devices:
-    """List all profiles, or those in `names`. Checking a `bundle` on them needs `.[build]`."""
+    """List all profiles, or those in `names`, and check a `bundle` or a classifier file on them."""
     profiles = tuple(map(load_profile, names or profile_files()))
-    return Devices(profiles, _findings(bundle, profiles) if bundle else ())
+    return Devices(profiles, tuple(_findings(bundle, profiles)) if bundle else ())
 
 
-def _findings(source: StrPath, profiles: Sequence[Profile]) -> tuple[Finding, ...]:
-    from clipdiet.export.bundle import Contents
-    from clipdiet.export.device_fit import examine, require_compiler
-    from clipdiet.export.formats import file_format
-    from clipdiet.export.verify import golden_feeds
-    from clipdiet.runs.folder import open_student
+def _findings(source: StrPath, profiles: Sequence[Profile]) -> list[Finding]:
+    from clipdiet.export.device_fit import examine_all, require_compiler
 
     for profile in profiles:
         require_compiler(profile)
+    if format_of(Path(source)):
+        from clipdiet.inspection.embedded_graph import read_graph
+        from clipdiet.inspection.on_device import findings
+
+        card = read_card(Path(source))
+        return findings(read_graph(Path(source), card), card, profiles)
+
+    from clipdiet.export.bundle import Contents
+    from clipdiet.export.verify import golden_feeds
+    from clipdiet.runs.folder import open_student
+
     contents = Contents.read(open_student(source))
-    graphs = contents.towers.graphs
     feeds = golden_feeds(contents.towers, contents.vocabulary)
-    findings: list[Finding] = []
-    with TemporaryDirectory() as scratch, progress.task("Compiling", len(profiles)) as advance:
-        folder = Path(scratch)
-        for kind in {profile.format for profile in profiles if profile.vela or profile.qnn}:
-            for tower, graph in graphs.items():
-                file_format(kind).write(graph, folder / (tower + SUFFIXES[kind]))
-        for number, profile in enumerate(profiles):
-            findings += examine(folder, graphs, feeds, profile, folder / str(number))
-            advance(1)
-    return tuple(findings)
+    return examine_all(contents.towers.graphs, feeds, profiles)

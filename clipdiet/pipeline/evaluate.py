@@ -1,11 +1,19 @@
-"""`clipdiet eval`: recall for captions, zero-shot top-1 for class folders, and search by a name."""
+"""`clipdiet eval`: a model's recall, top-1 and search by a name, or a classifier's errors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from clipdiet.data.folders import Sample, read_folders
 from clipdiet.data.questions import Questions, Scores
 from clipdiet.errors import InputError, Skipped
+from clipdiet.inspection.conformal import check_rate
+from clipdiet.inspection.fit import FittedClassifier
+from clipdiet.inspection.judge import Judgement, judge
+from clipdiet.inspection.limit import check_limit, moved
+from clipdiet.inspection.page import write_judgement
+from clipdiet.pages import check_page
 from clipdiet.runtime.backends import Backend
+from clipdiet.runtime.classifier import Classifier
 from clipdiet.runtime.encoder import Encoder
 from clipdiet.storage import StrPath
 from clipdiet.teachers.load import ModelSource, load_model, load_teacher
@@ -71,6 +79,33 @@ def evaluate(
         skipped=(*skipped, *encoded.skipped),
         with_teacher=with_teacher,
     )
+
+
+def evaluate_classifier(
+    data: StrPath,
+    classifier: StrPath | Classifier,
+    *,
+    masks: StrPath | None = None,
+    limit: float | None = None,
+    false_alarm_rate: float | None = None,
+    html: StrPath | None = None,
+) -> Judgement:
+    """Measure a classifier on a folder with a subfolder of good frames, and one for each defect.
+
+    `html` is where to write a page with the threshold curve and the worst frames.
+    """
+    check_rate(false_alarm_rate)
+    check_limit(limit, false_alarm_rate)
+    if html:
+        check_page(Path(html), "the page")
+    loaded = classifier if isinstance(classifier, Classifier) else Classifier.load(classifier)
+    loaded = moved(FittedClassifier(loaded), limit, false_alarm_rate).classifier
+    found, rows = judge(Path(data), loaded, Path(masks) if masks else None)
+    if not html:
+        return found
+    name = "The classifier" if isinstance(classifier, Classifier) else Path(classifier).name
+    write_judgement(Path(html), f"{name} on {Path(data).resolve().name}", found, rows, loaded)
+    return replace(found, page=str(html))
 
 
 def _in_classes(data: StrPath, samples: list[Sample], skipped: list[Skipped]) -> list[Sample]:

@@ -10,6 +10,7 @@ from clipdiet.errors import Damaged, InputError
 from clipdiet.gallery.gallery import NEXT_FOLDER, Gallery
 from clipdiet.gallery.sources import Sources
 from clipdiet.gallery.video.predictor import load_predictor
+from clipdiet.inspection.limit import proof
 from clipdiet.runtime.bundle import MANIFEST_FILE, Bundle, locate
 from clipdiet.runtime.card import check_whole, format_of, read_card
 from clipdiet.runtime.classifier import Classifier
@@ -174,6 +175,9 @@ def _classifier(file: Path, holds: Facts) -> None:
         "image_tower": card.image_tower,
         "examples": card.trial and sum(card.trial.examples),
         "false_alarm_rate": card.trial and card.trial.false_alarm_rate,
+        "limit": card.inspection and card.inspection.limit,
+        "catches": card.inspection and str(proof(card)),
+        "terms": [f"{x.role}, {x.name}: {x.terms}" for x in card.ingredients],
     }
     check_whole(file, card)
     if format_of(file) != "coreml":  # Only Apple's systems run that.

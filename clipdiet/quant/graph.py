@@ -8,7 +8,7 @@ A ReLU is not an operator: its output has zero point 0, so saturation does the w
 
 import json
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -64,7 +64,7 @@ PROBABILITY = Affine(1 / 256, 0)
 class Input:
     """A value that the caller gives."""
 
-    name: Literal["pixels", "tokens", "mask", "features"]
+    name: Literal["pixels", "tokens", "mask", "features", "patches"]
     shape: Shape
 
 
@@ -156,6 +156,11 @@ class Topology:
             return "float"
         return "int16" if any(name in wide or name in self.wide for name in values) else "int8"
 
+    def window(self, pool: Node) -> tuple[int, int]:
+        """The height and the width that each output of a pool covers."""
+        height, width, _ = self.shapes[pool.inputs[0]]
+        return height // pool.shape[0], width
+
     def _depth(self, node: Node) -> int:
         """The products in one output of a convolution or a matrix product."""
         channels = self.shapes[node.inputs[0]][2]
@@ -210,7 +215,21 @@ class Graph:
     constants: Mapping[str, NDArray[np.float16]] = field(default_factory=dict)
     output_name: str = "embedding"
     metadata: Mapping[str, str] = field(default_factory=dict)
-    """Text for an exported file to carry. It and `output_name` are not among the arrays."""
+    """Text for an exported file to carry. It and the outputs' names are not among the arrays."""
+    side_outputs: Mapping[str, str] = field(default_factory=dict)
+    """Further 8-bit outputs: each one's name, and the value that it gives."""
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """Each output's name and value, from the main one on."""
+        return {self.output_name: self.topology.output.name, **self.side_outputs}
+
+    def output_shape(self, value: str) -> tuple[int, ...]:
+        """The shape in which a value is put out: a vector, a map of numbers, or one of vectors."""
+        height, width, channels = self.topology.shapes[value]
+        if height * width == 1:
+            return 1, channels
+        return (1, height, width) if channels == 1 else (1, height, width, channels)
 
     @property
     def parameters(self) -> int:
@@ -278,12 +297,18 @@ class Graph:
     def from_bytes(cls, content: bytes) -> "Graph":
         """Read the content of a `.graph` file."""
         arrays = safetensors.numpy.load(content)
+        return cls.from_arrays(arrays, lambda name: arrays[f"{name}.values"])
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Mapping[str, NDArray], values: Callable[[str], NDArray[np.int8]]
+    ) -> "Graph":
+        """Undo `to_arrays`. `values` gives each convolution's integers, and is asked in order."""
         reader = TypeAdapter(tuple[Topology, dict[str, Affine]])
         topology, affines = reader.validate_json(arrays["description"].tobytes())
         weights = {
-            node.name: Weights(*(arrays[f"{node.name}.{p}"] for p in ("values", "scales", "bias")))
-            for node in topology.nodes
-            if node.op == "conv"
+            name: Weights(values(name), arrays[f"{name}.scales"], arrays[f"{name}.bias"])
+            for name in (node.name for node in topology.nodes if node.op == "conv")
         }
         constants = {n.name: arrays[n.name] for n in topology.nodes if n.op == "constant"}
         return cls(topology, affines, weights, constants)

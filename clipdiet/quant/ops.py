@@ -4,10 +4,9 @@ Lowering, the torch network, the simulation, the device checks and the profiles 
 Beyond its row, an operator needs an entry in each of `export/formats/*_writer.py`.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
-from types import ModuleType
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -127,9 +126,16 @@ def _move(x: Map, *, move: Move, shape: tuple[int, int, int]) -> Map:
     return x.reshape(move.dims)[move.window].transpose(move.order).reshape(shape)
 
 
-def _special() -> ModuleType:
-    """The runtime install has no scipy, and simulates only operators that need none."""
-    return import_module("scipy.special")
+def _gelu(x: Map) -> Map:
+    """NumPy has no erf, and the runtime install no scipy. An 8-bit input has few values."""
+    values = np.unique(x)
+    erfs = np.vectorize(math.erf, otypes=[x.dtype])(values / 2**0.5)
+    return x / 2 * (1 + erfs[np.searchsorted(values, x)])
+
+
+def _softmax(x: Map) -> Map:
+    odds = np.exp(x - x.max(2, keepdims=True))
+    return odds / odds.sum(2, keepdims=True)
 
 
 OPS: dict[str, Op] = {
@@ -157,7 +163,7 @@ OPS: dict[str, Op] = {
         gated=True,
         homogeneous=True,
     ),
-    # mean and max pool the whole map.
+    # mean pools the whole map.
     "mean": Op(
         _mean,
         types=("int8", "int16"),
@@ -168,23 +174,25 @@ OPS: dict[str, Op] = {
         homogeneous=True,
         channels="first",
     ),
+    # max pools the whole map too, or each row of it if its output is as high as its input.
     "max": Op(
-        lambda x: x.max((0, 1), keepdims=True),
+        lambda x, shape: x.max((0, 1) if shape[0] == 1 else 1, keepdims=True),
         types=("int8", "int16"),
+        attributes=("shape",),
         copies=True,
         exact=True,
         homogeneous=True,
         channels="first",
     ),
     "sigmoid": Op(
-        lambda x: _special().expit(x),
+        lambda x: (1 + np.tanh(x / 2)) / 2,
         types=("int8", "float"),
         aten="sigmoid",
         activation_function=True,
         probability=True,
     ),
     "gelu": Op(
-        lambda x: x * _special().ndtr(x),
+        _gelu,
         types=("int8", "float"),
         aten="gelu",
         aten_options={"approximate": "none"},
@@ -207,7 +215,7 @@ OPS: dict[str, Op] = {
     ),
     # Most attention weights are below one step of 8 bits.
     "softmax": Op(
-        lambda x: _special().softmax(x, 2),
+        _softmax,
         types=("int8", "float"),
         aten="softmax",
         aten_options={"dim": 3},

@@ -11,9 +11,19 @@ from clipdiet.quant.ops import Map
 
 def simulate(graph: Graph, feed: Mapping[str, NDArray[np.integer]]) -> NDArray[np.uint8]:
     """Compute the embedding, uint8 [1, dim], for inputs as the exported files take them."""
-    output = graph.topology.output.name
-    steps = trace(graph, feed)[output] + graph.affines[output].zero_point
-    return steps.astype(np.uint8).reshape(1, -1)
+    return simulate_outputs(graph, feed)[graph.output_name]
+
+
+def simulate_outputs(
+    graph: Graph, feed: Mapping[str, NDArray[np.integer]]
+) -> dict[str, NDArray[np.uint8]]:
+    """Compute each of the graph's outputs, as the exported files give it."""
+    values = trace(graph, feed)
+    outputs = {}
+    for name, value in graph.outputs.items():
+        steps = values[value] + graph.affines[value].zero_point
+        outputs[name] = steps.astype(np.uint8).reshape(graph.output_shape(value))
+    return outputs
 
 
 def trace(graph: Graph, feed: Mapping[str, NDArray[np.integer]]) -> dict[str, Map]:

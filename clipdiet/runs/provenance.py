@@ -1,9 +1,8 @@
 """What went into a student, for its manifest. No path, caption or file name goes in."""
 
-import timm
-
 from clipdiet.distill.corpus.corpus import Corpus
 from clipdiet.distill.corpus.database import TextKind
+from clipdiet.distill.student.timm_models import timm_terms
 from clipdiet.runs.inputs import RunInputs
 from clipdiet.runtime.bundle import Ingredient, Origin
 from clipdiet.teachers.names import find_checkpoint
@@ -24,9 +23,9 @@ def origin(inputs: RunInputs, corpus: Corpus) -> Origin:
         warm = Ingredient("warm start", towers.fingerprint("image"), "Those of the entries above.")
         ingredients = [*inputs.start.origin.ingredients, warm]
     elif inputs.preset:
-        ingredients.append(Ingredient("backbone", backbone, _timm_terms(backbone)))
+        ingredients.append(Ingredient("backbone", backbone, timm_terms(backbone)))
     if inputs.classifier:
-        terms = _timm_terms(inputs.classifier)
+        terms = timm_terms(inputs.classifier)
         ingredients.append(Ingredient("second teacher", inputs.classifier, terms))
     ingredients.append(Ingredient("sentences", "prompts that clipdiet generates", "MIT"))
     if inputs.recipe.nouns and not (inputs.start or inputs.is_new_full):
@@ -43,9 +42,3 @@ def origin(inputs: RunInputs, corpus: Corpus) -> Origin:
         )
     ingredients += inputs.recipe.credits or supplied
     return Origin(space, inputs.preset_name, backbone, tuple(dict.fromkeys(ingredients)))
-
-
-def _timm_terms(name: str) -> str:
-    config = timm.get_pretrained_cfg(name)
-    licence = f"{config.license}. " if config and config.license else ""
-    return licence + "The data it was trained on has its own."

@@ -20,6 +20,7 @@ from clipdiet.errors import InputError, MissingExtra
 
 Backend = Literal["onnx", "tflite", "coreml"]
 Feed = Mapping[str, NDArray[np.integer]]
+Outputs = Mapping[str, NDArray]
 
 QNN = "QNNExecutionProvider"
 NO_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
@@ -41,14 +42,15 @@ class Accelerator:
 class Runner:
     """An opened file, called with its inputs. Core ML gives real numbers, and the others uint8."""
 
-    run: Callable[[Feed], NDArray]
+    run: Callable[[Feed], Outputs]
+    """Gives all outputs by their names. A call gives the first, which is a tower's only one."""
     fallback: str | None = None
     """Why some or all of the work runs on the CPU, if an accelerator was asked for."""
     exact: bool = False
     """Whether it rounds as the simulation does: onnxruntime's CPU kernels do, and XNNPACK's."""
 
     def __call__(self, feed: Feed) -> NDArray:
-        return self.run(feed)
+        return next(iter(self.run(feed).values()))
 
 
 def open_onnx(
@@ -71,7 +73,13 @@ def open_onnx(
             fallback = f"all, since {accelerator.name} did not start"
         elif accelerator.name == QNN and _is_emulated():
             fallback = "all, since there is no Hexagon here and QNN emulates one"
-    return Runner(lambda feed: session.run(None, feed)[0], fallback, accelerator is None)
+    return Runner(onnx_outputs(session), fallback, accelerator is None)
+
+
+def onnx_outputs(session: Any) -> Callable[[Feed], Outputs]:
+    """A function that runs an onnxruntime session, and names its outputs."""
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: dict(zip(names, session.run(None, feed), strict=True))
 
 
 @cache
@@ -145,15 +153,15 @@ def open_tflite(
     if left and accelerator:
         fallback = f"{', '.join(left)}, which the delegate does not take"
     inputs = {detail["name"]: detail["index"] for detail in interpreter.get_input_details()}
-    output = interpreter.get_output_details()[0]["index"]
+    outputs = {detail["name"]: detail["index"] for detail in interpreter.get_output_details()}
     lock = threading.Lock()  # An interpreter has one set of tensors.
 
-    def run(feed: Feed) -> NDArray[np.uint8]:
+    def run(feed: Feed) -> Outputs:
         with lock:
             for name, array in feed.items():
                 interpreter.set_tensor(inputs[name], array)
             interpreter.invoke()
-            return interpreter.get_tensor(output)
+            return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
 
     return Runner(run, fallback, accelerator is None and "CONV_2D" not in left)
 
@@ -199,13 +207,12 @@ def open_coreml(package: Path, accelerator: Accelerator | None = None) -> Runner
     if accelerator and name != "CPU_ONLY":
         fallback = _coreml_fallback(model, ct.ComputeUnit[name])
 
-    def run(feed: Feed) -> NDArray[np.floating]:
+    def run(feed: Feed) -> Outputs:
         inputs = {
             name: Image.fromarray(x[0]) if name == "pixels" else x.astype(np.float16)
             for name, x in feed.items()
         }
-        (output,) = model.predict(inputs).values()
-        return output
+        return model.predict(inputs)
 
     return Runner(run, fallback)
 

@@ -49,6 +49,11 @@ class Port:
     scale: float
     zero_point: int
 
+    def steps(self, output: NDArray) -> NDArray[np.float32]:
+        """An output in steps from the zero point. Core ML's are real numbers, the others uint8."""
+        values = output.astype(np.float32)
+        return values - self.zero_point if output.dtype == np.uint8 else values / self.scale
+
 
 @dataclass(frozen=True)
 class Tower:

@@ -3,20 +3,25 @@
 import json
 import math
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from clipdiet.errors import Damaged, InputError
-from clipdiet.runtime.bundle import SUFFIXES, Format, Port
+from clipdiet.runtime.bundle import SUFFIXES, Format, Ingredient, Port
 from clipdiet.runtime.pictures.depth import Levels
 from clipdiet.runtime.pixels import Filter
 from clipdiet.runtime.tiles import Layout
 from clipdiet.storage import check_version, describe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+STEPS_TO_LIMIT = 64
+"""How many 8-bit steps a score takes from a perfect match to the limit that it was fitted with."""
+HIGHEST_LIMIT = 254 / STEPS_TO_LIMIT
+INEXACT_STEPS = 8
+"""How far an output may be from the simulation's on average. Runtimes round differently."""
 CARD_KEY = "clipdiet"
 _NO_CHECKSUM = "00000000"
 _CARD_START = b'{"format": "clipdiet-classifier"'
@@ -41,10 +46,22 @@ class LeaveOneOut:
         """How many examples it takes to show the false-alarm rate on frames of `tiles`."""
         return examples_for_rate(self.false_alarm_rate, max(1, tiles / self.tiles))
 
-    @property
-    def tested(self) -> int:
-        """How many examples were left out. A class's only example never is."""
-        return sum(map(sum, self.confusion))
+
+@dataclass(frozen=True)
+class Inspection:
+    """An inspector's limit and further outputs, and the evidence for the limit.
+
+    The lists hold the `defect` scores of pictures that it had not learnt from.
+    """
+
+    limit: Annotated[float, Field(gt=0, le=HIGHEST_LIMIT)]
+    """A frame passes if its `defect` is at most this."""
+    defect: Port
+    heatmap: Port
+    examples: tuple[tuple[int, int, float], ...]
+    """For each example: its class, what it is called if it does not pass, and its score."""
+    synthetic: tuple[float, ...]
+    """The scores of good parts with made-up defects."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,14 +81,38 @@ class Card:
     levels: Levels | None = None
     """Black and white in frames of more than 8 bits. None if no example had more."""
     allowances: Annotated[tuple[int, ...], Field(min_length=1)] = (0,)
-    """For frames of 1, 2, 3... tiles: the steps to take off a none score that is at its zero."""
+    """For frames of 1, 2, 3... tiles: by how many steps the limit is wider."""
     trial: LeaveOneOut | None = None
     """None for a classifier from label names."""
+    inspection: Inspection | None = None
+    """None unless it was learnt from examples with a good class."""
+    baseline: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """What `drift` compares frames with: each trait's values for some of the examples."""
+    golden: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Each output for the golden picture, in steps from its zero point."""
     image_tower: str
+    ingredients: tuple[Ingredient, ...] = ()
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        """The file's outputs."""
+        more = (self.inspection.defect, self.inspection.heatmap) if self.inspection else ()
+        return self.output, *more
+
+    @property
+    def tested(self) -> int:
+        """How many left-out examples the limit rests on. A class's only example is never one."""
+        rows = self.trial.confusion if self.trial else ()
+        return sum(rows[self.labels.index(self.good or "")] if self.inspection else map(sum, rows))
+
+    def allowance(self, tiles: int) -> int:
+        return self.allowances[min(max(1, tiles), len(self.allowances)) - 1]
 
     def __post_init__(self) -> None:
         if self.good is not None and self.good not in self.labels:
             raise InputError(f"the good class {self.good!r} is not among {', '.join(self.labels)}")
+        if self.inspection and not (self.good and self.trial):
+            raise InputError("an inspector needs a good class and a trial")
         if self.levels and not -math.inf < self.levels.black < self.levels.white < math.inf:
             raise InputError("the white level must be above the black level")
 
@@ -99,8 +140,7 @@ def read_card(path: Path) -> Card:
     """
     if not path.exists():
         raise InputError(f"{path}: no such classifier")
-    card_file = _card_file(path)
-    content = card_file.read_bytes() if format_of(path) and card_file.is_file() else b""
+    content = metadata_bytes(path)
     start = content.find(_CARD_START)
     if start < 0:
         raise InputError(f"{path}: not a classifier that `clipdiet classify --export` wrote")
@@ -112,6 +152,12 @@ def read_card(path: Path) -> Card:
         raise Damaged(f"{path}: damaged ({describe(error)})") from error
     except (json.JSONDecodeError, RecursionError) as error:
         raise Damaged(f"{path}: damaged (its card is not JSON)") from error
+
+
+def metadata_bytes(path: Path) -> bytes:
+    """The content of the file in which a classifier at `path` would have its metadata."""
+    card_file = _card_file(path)
+    return card_file.read_bytes() if format_of(path) and card_file.is_file() else b""
 
 
 def write_checksum(path: Path) -> None:

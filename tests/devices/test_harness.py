@@ -59,11 +59,11 @@ def test_the_golden_check_notices_a_wrong_result_and_a_race():
 
     def racing(feed):
         calls.append(None)
-        return real(feed) ^ np.uint8(len(calls) > 12)
+        return {"embedding": real(feed) ^ np.uint8(len(calls) > 12)}
 
     model._text = Runner(racing)
     assert check_golden(model).faults == ("several threads at once get other results",)
-    model._text = Runner(lambda feed: real(feed)[:, ::-1])
+    model._text = Runner(lambda feed: {"embedding": real(feed)[:, ::-1]})
     assert "text tower's cosine" in check_golden(model).faults[0]
 
 

@@ -21,31 +21,9 @@ from clipdiet.runtime.card import read_card
 from clipdiet.runtime.classifier import Classifier
 from clipdiet.runtime.pictures.depth import Levels
 from clipdiet.runtime.pixels import load_pixels
-from clipdiet.runtime.tiles import Box
+from tests.frames import BLANKS, NEW, TRUTH, labels, share, strip
 from tests.pictures import deepened, png, saved, tiff, wide_gamut
-from tests.surfaces import KINDS, class_folders, save, surface, washer
-
-NEW = [surface(kind, seed) for kind in KINDS for seed in range(100, 110)]
-TRUTH = np.repeat(KINDS, 10)
-NOISE = np.random.default_rng(1).integers(0, 256, (300, 300, 3), np.uint8)
-BLANKS = [*(Image.new("L", (320, 240), grey) for grey in (0, 125, 255)), Image.fromarray(NOISE)]
-
-
-def labels(classifier, frames):
-    results = list(classifier.classify_all(frames))
-    assert not any(result.error for result in results)
-    return np.array([result.label for result in results])
-
-
-def share(classifier, frames, label):
-    return np.mean(labels(classifier, frames) == label)
-
-
-def strip(seed, odd_at=None):
-    picture = surface("grain", seed, (1280, 160))
-    if odd_at is not None:
-        picture.paste(surface("streaks", seed), (odd_at, 0))
-    return picture
+from tests.surfaces import class_folders, save, surface
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +34,6 @@ def examples(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sorter(examples, tmp_path_factory):
     return classify(examples=examples, export=tmp_path_factory.mktemp("files") / "parts")
-
-
-@pytest.fixture(scope="module")
-def good(tmp_path_factory):
-    return save(tmp_path_factory.mktemp("good"), [surface("grain", seed) for seed in range(19)])
 
 
 def test_examples_sort_new_pictures_and_reject_the_rest(sorter, sample_photos):
@@ -85,81 +58,13 @@ def test_one_example_a_class_works_and_says_that_it_is_few(tmp_path):
     assert share(done.classifier, BLANKS, None) == 1
 
 
-def test_good_parts_alone(good):
-    done = classify(examples=good, false_alarm_rate=0.05)
-    assert share(done.classifier, [surface("grain", s) for s in range(100, 160)], "good") >= 0.85
-    assert share(done.classifier, [*NEW[10:], *BLANKS], None) == 1 and not done.notes
-    with pytest.raises(InputError, match="at least 99 different examples, and there are 19"):
-        classify(examples=good, false_alarm_rate=0.01)
-
-
-def test_a_bad_part_among_the_good_ones_is_named(good, tmp_path):
-    surface("spots", 0).save(shutil.copytree(good, tmp_path / "good") / "bad.png")
-    (note,) = classify(examples=tmp_path).notes
-    assert "bad.png" in note and "far out" in note
-
-
-def test_a_crack_in_a_part_that_is_otherwise_always_the_same(tmp_path):
-    save(tmp_path / "examples/washer", map(washer, range(10)))
-    done = classify(examples=tmp_path / "examples", export=tmp_path / "washers")
-    assert share(done.classifier, map(washer, range(100, 130)), "washer") >= 0.8
-    assert share(done.classifier, [washer(seed, True) for seed in range(100, 110)], None) == 1
-    assert "estimate" in done.notes[0] and "give 19" in done.notes[0]
-
-
-def test_a_blank_is_not_a_smooth_good_part(tmp_path):
-    def faint(seed):
-        shades = np.asarray(surface("spots", seed)) - 125.0
-        return Image.fromarray((100 + 3 * (seed % 20) + shades * (1 + seed % 5) / 25).astype("u1"))
-
-    classifier = classify(examples=save(tmp_path, map(faint, range(20)))).classifier
-    assert share(classifier, map(faint, range(100, 130)), "good") >= 0.8
-    assert share(classifier, [Image.new("L", (160, 160), g) for g in range(90, 170, 7)], None) == 1
-
-
-def test_near_copies_do_not_count(tmp_path):
-    rng = np.random.default_rng(0)
-    originals = [np.asarray(surface("grain", seed)) for seed in range(8)] * 3
-    noisy = [np.clip(x + rng.normal(0, 2, x.shape), 0, 255).astype(np.uint8) for x in originals]
-    copied = save(tmp_path / "copied", map(Image.fromarray, noisy))
-    alone = save(tmp_path / "alone", map(Image.fromarray, noisy[:8]))
-    with pytest.raises(InputError, match="there are 8, without 16 near-copies"):
-        classify(examples=copied, false_alarm_rate=0.05)
-    fresh = [surface("grain", seed) for seed in range(100, 120)]
-    passed = [share(classify(examples=x).classifier, fresh, "good") for x in (copied, alone)]
-    assert passed[0] == passed[1] > 0.5
-
-
-def test_a_wide_frame_is_tiled_and_the_rate_is_the_frames(good, tmp_path):
-    save(tmp_path, [strip(0, odd_at=800), *map(strip, range(1, 13))])
-    done = classify(tmp_path, examples=good)
-    odd, *clean = done.results
-    assert odd.label is None and len(odd.tiles) == 15 and abs(odd.tile.x - 800) <= 80
-    assert sum(result.label != "good" for result in clean) <= 2
-    assert "299 examples" in done.notes[0]
-    alone = done.classifier.classify(strip(1).crop((0, 0, 160, 160)))
-    assert clean[0].tiles[0].score > alone.score
-    tall = done.classifier.classify(strip(0, 800).resize((160, 1280)))
-    assert [tile.box.y for tile in tall.tiles] == list(range(0, 1121, 80))
-    (refused,) = classify(odd.path, examples=good, false_alarm_rate=0.05).results
-    assert refused.status == "error" and "needs 299 examples" in refused.error
-
-
-def test_whole_frames_as_examples_are_cut_as_frames_are(tmp_path):
-    save(tmp_path, map(strip, range(9)))
-    done = classify(examples=tmp_path, false_alarm_rate=0.1, region=(320, 0, 640, 160), overlap=0)
-    assert done.classifier.card.trial.tiles == 4
-    inside, outside = done.classifier.classify_all([strip(20, 640), strip(20, 0)])
-    assert (inside.label, inside.tile) == (None, Box(640, 0, 160, 160))
-    assert outside == done.classifier.classify(strip(20))
-    assert "lies outside" in done.classifier.classify(NEW[0]).error
-
-
 def test_the_worst_tile_names_the_frame(sorter):
     found = sorter.classifier.classify(strip(0, 480))
     assert found.label == "streaks" and abs(found.tile.x - 480) <= 80
     assert sorter.classifier.using(good="streaks").classify(strip(0, 480)).label == "grain"
-    assert sorter.classifier.classify(strip(0)).label == "grain"
+    clean = sorter.classifier.classify(strip(0))
+    assert clean.label == "grain" and found.box == found.tile
+    assert clean.defect <= sorter.classifier.limit < sorter.classifier.classify(BLANKS[0]).defect
 
 
 def test_label_names(sample_photos, tmp_path):
@@ -199,7 +104,7 @@ def test_the_examples_fix_the_white_level(tmp_path):
     examples = [twelve_bits(surface("grain", seed)) for seed in range(19)]
     examples[0][5, 5] = 65535
     folder = save(tmp_path / "good", map(Image.fromarray, examples))
-    done = classify(examples=folder, export=tmp_path / "parts.onnx")
+    done = classify(examples=folder, model="starter", export=tmp_path / "parts.onnx")
     shipped = Classifier.load(tmp_path / "parts.onnx")
     assert shipped.card.levels == Levels(0, 4095)
     plain = np.asarray(NEW[0])
@@ -248,7 +153,7 @@ def test_the_files_decide_as_the_process_does(sorter, examples):
     assert list(labels(replayed, frames[::4])) == [result.label for result in expected[::4]]
 
 
-def test_an_app_needs_only_the_file(sorter):
+def test_an_app_needs_only_the_file(sorter, examples):
     onnx_path, tflite_path, package = (made.file for made in sorter.exported)
     session = onnxruntime.InferenceSession(onnx_path)
     text = session.get_modelmeta().custom_metadata_map["clipdiet"]
@@ -265,7 +170,8 @@ def test_an_app_needs_only_the_file(sorter):
 
     assert model.buffers[model.metadata[0].buffer].data.tobytes().decode() == card_of(tflite_path)
     loaded = coreml_file.ct.models.MLModel(package, skip_model_load=True)
-    assert loaded.user_defined_metadata["clipdiet"] == card_of(package) and os.sep not in text
+    assert loaded.user_defined_metadata["clipdiet"] == card_of(package)
+    assert examples.name not in text and ".png" not in text
 
 
 def test_ethos_u_takes_the_whole_classifier(sorter, tmp_path):
@@ -301,7 +207,7 @@ def test_other_files_are_neither_replaced_nor_run(sorter, starter, tmp_path):
     with open(sorter.exported[0].file, "rb") as file:
         content = file.read()
     (tmp_path / "cut.onnx").write_bytes(content[9000:])
-    (tmp_path / "new.onnx").write_bytes(content.replace(b'_version": 2', b'_version": 9'))
+    (tmp_path / "new.onnx").write_bytes(content.replace(b'_version": 3', b'_version": 9'))
     causes = {"mine": "not a classifier", "cut": "damaged", "new": "Upgrade", "absent": "no such"}
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):

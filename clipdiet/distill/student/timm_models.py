@@ -17,3 +17,10 @@ def load_timm(role: str, name: str, size: int, pretrained: bool = True, **option
     except Exception as error:  # timm, the hub and the file readers each have their own.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{role} {name}: timm cannot load it ({reason})") from error
+
+
+def timm_terms(name: str) -> str:
+    """The terms that a timm model's weights come with."""
+    config = timm.get_pretrained_cfg(name)
+    licence = f"{config.license}. " if config and config.license else ""
+    return licence + "The data it was trained on has its own."

@@ -11,7 +11,7 @@ from clipdiet.errors import InputError, MissingExtra
 from clipdiet.export.formats.ports import output_port
 from clipdiet.export.formats.readback import ReadBack
 from clipdiet.quant.graph import Graph
-from clipdiet.runtime.backends import Feed, open_tflite
+from clipdiet.runtime.backends import Feed, Runner, open_onnx, open_tflite
 from clipdiet.runtime.bundle import SUFFIXES, Format
 from clipdiet.runtime.encoder import Vectors, unit
 
@@ -74,29 +74,19 @@ def runtime_name(name: Format) -> str:
     return {"onnx": "onnxruntime", "tflite": "LiteRT"}[name]
 
 
-def runner(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]], Vectors]:
-    """Run a file as an app would. The result maps inputs to outputs, in steps from zero."""
-    run: Callable[[Feed], np.ndarray]
-    port = output_port(graph)
-    zero_point = port.zero_point
-    step = 1.0
+def open_file(name: Format, path: Path) -> Runner:
+    """Open a file as an app would or, for Core ML away from macOS, for a replay."""
     if name == "coreml":
         from clipdiet.export.formats import coreml_replay
 
-        run = coreml_replay.runner(path)  # It puts out real values.
-        zero_point = 0
-        step = port.scale
-    elif name == "tflite":
-        run = open_tflite(path.read_bytes())
-    else:
-        import onnxruntime
+        return coreml_replay.runner(path)
+    return (open_tflite if name == "tflite" else open_onnx)(path.read_bytes())
 
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
-        def run(feed: Feed) -> np.ndarray:
-            return session.run(None, feed)[0]
-
-    return lambda feeds: (np.concatenate([run(f) for f in feeds], dtype="f4") - zero_point) / step
+def runner(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]], Vectors]:
+    """Run a file as an app would. The result maps inputs to outputs, in steps from zero."""
+    run, port = open_file(name, path), output_port(graph)
+    return lambda feeds: np.concatenate([port.steps(run(feed)) for feed in feeds])
 
 
 def embedder(name: Format, path: Path, graph: Graph) -> Callable[[Iterable[Feed]], Vectors]:

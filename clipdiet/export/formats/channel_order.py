@@ -36,6 +36,10 @@ class Layouts(Generic[T]):
             known[order] = self._transpose(tensor, value, tuple(map(other.index, order)))
         return known[order]
 
+    def get_output(self, value: str, shape: tuple[int, ...]) -> T:
+        """The tensor of `value` that only needs reshaping to be an output of `shape`."""
+        return self.get(value, LAST if len(shape) == 4 else FIRST)
+
     def order(self, node: Node) -> Order:
         """The order that `node` needs, or else the one that its first input was made in."""
         if node.traits.channels:

@@ -19,14 +19,14 @@ from torch.nn import functional as F
 from clipdiet.export.formats.coreml_file import load_function
 from clipdiet.export.formats.coreml_writer import OPERATORS
 from clipdiet.quant.ops import OPS
-from clipdiet.runtime.backends import Feed, open_coreml
+from clipdiet.runtime.backends import Feed, Outputs, Runner, open_coreml
 
 NATIVE = sys.platform == "darwin"
 
 
-def runner(path: Path) -> Callable[[Feed], NDArray[np.floating]]:
-    """A function from inputs, as the other formats take them, to the real embedding [1, dim]."""
-    return open_coreml(path) if NATIVE else _replayer(path)
+def runner(path: Path) -> Runner:
+    """Open a package. It takes inputs as the other formats do, and puts out real numbers."""
+    return open_coreml(path) if NATIVE else Runner(_replayer(path))
 
 
 def peaks(path: Path, feeds: Iterable[Feed]) -> dict[str, float]:
@@ -44,7 +44,7 @@ def peaks(path: Path, feeds: Iterable[Feed]) -> dict[str, float]:
 
 def _replayer(
     path: Path, note: Callable[[str, NDArray], None] = lambda name, x: None
-) -> Callable[[Feed], NDArray[np.floating]]:
+) -> Callable[[Feed], Outputs]:
     """`note` sees all that is rounded to float16, by name."""
     function = load_function(path)
     constants = {}
@@ -62,7 +62,7 @@ def _replayer(
         return torch.tensor(x).half().float().numpy()  # NumPy takes ten times as long.
 
     @np.errstate(over="ignore", invalid="ignore")  # An overflow shows in the result.
-    def replay(feed: Feed) -> NDArray[np.floating]:
+    def replay(feed: Feed) -> Outputs:
         values: dict[str, Any] = dict(constants)
         for name, x in feed.items():
             values[name] = (x.transpose(0, 3, 1, 2) if name == "pixels" else x).astype(np.float32)
@@ -75,7 +75,7 @@ def _replayer(
             if op.op_type == "layer_norm":
                 arguments["rounded"] = partial(rounded, f"the sum of squares in {name}")
             values[name] = rounded(name, maths(**arguments))
-        return values[function.outputs[0].name]
+        return {output.name: values[output.name] for output in function.outputs}
 
     return replay
 

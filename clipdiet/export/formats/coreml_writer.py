@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from clipdiet.export.formats.channel_order import FIRST, LAST, Layouts, Order, arranged
-from clipdiet.export.formats.ports import input_port, input_ports, output_port
+from clipdiet.export.formats.ports import input_port, input_ports, output_ports
 from clipdiet.export.formats.translation import Translation
 from clipdiet.quant.graph import Affine, Graph, Input, Node
 from clipdiet.runtime.bundle import Port
@@ -42,9 +42,7 @@ def to_model(graph: Graph) -> Any:
         for node in graph.topology.nodes:
             if node.name not in graph.constants:
                 writer.add_node(node)
-        output = output_port(graph)
-        last = writer.real(graph.topology.output.name, FIRST)
-        function.set_outputs([mb.reshape(x=last, shape=output.shape, name=output.name)])
+        function.set_outputs([writer.output(*pair) for pair in output_ports(graph).items()])
     program = Program()
     program.add_function("main", function)
     model = ct.convert(
@@ -92,6 +90,10 @@ class _Writer:
         if node.activation == "relu" and node.name in self.graph.wide:
             x = mb.relu(x=x)
         self.stored.put(node.name, order, _quantize(x, self.graph.affines.get(node.name)))
+
+    def output(self, value: str, port: Port) -> Any:
+        x = _dequantize(self.stored.get_output(value, port.shape), self.graph.affines[value])
+        return mb.reshape(x=x, shape=port.shape, name=port.name)
 
     def real(self, value: str, order: Order) -> Any:
         if value in self.graph.constants:
@@ -149,7 +151,7 @@ def _conv(writer: _Writer, node: Node, x: Any) -> Any:
 
 
 def _pool(writer: _Writer, node: Node, x: Any) -> Any:
-    return _direct(writer, node, x, axes=(2, 3), keep_dims=True)
+    return _direct(writer, node, x, axes=(2, 3) if node.shape[0] == 1 else (3,), keep_dims=True)
 
 
 def _layer_norm(writer: _Writer, node: Node, x: Any, gain: Any, offset: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clipdiet.export.formats.channel_order import FIRST, LAST, Layouts, Order, arranged
+from clipdiet.export.formats.channel_order import LAST, Layouts, Order, arranged
 from clipdiet.export.formats.onnx_builder import Builder, Operand, declared
-from clipdiet.export.formats.ports import input_port, input_ports, output_port
+from clipdiet.export.formats.ports import input_port, input_ports, output_ports
 from clipdiet.export.formats.translation import Translation
 from clipdiet.quant.graph import Graph, Input, Node
 from clipdiet.runtime.bundle import Port
@@ -25,13 +25,13 @@ def to_bytes(graph: Graph, name: str) -> bytes:
     for node in graph.topology.nodes:
         if node.name not in graph.constants:
             writer.add_node(node)
-    output = output_port(graph)
-    last = graph.topology.output.name
-    writer.rearrange(
-        "Reshape", writer.stored.get(last, FIRST), last, output.shape, name=output.name
-    )
+    outputs = []
+    for value, port in output_ports(graph).items():
+        x = writer.stored.get_output(value, port.shape)
+        writer.rearrange("Reshape", x, value, port.shape, name=port.name)
+        outputs.append(_declared(port))
     inputs = [_declared(port) for port in input_ports(graph)]
-    return writer.build.finish(inputs, [_declared(output)], graph.metadata)
+    return writer.build.finish(inputs, outputs, graph.metadata)
 
 
 def _declared(port: Port) -> Any:
@@ -134,7 +134,7 @@ def _conv(writer: _Writer, node: Node, x: str) -> str:
 
 
 def _max(writer: _Writer, node: Node, x: str) -> str:
-    return _direct(writer, node, x, kernel_shape=writer.graph.topology.shapes[node.inputs[0]][:2])
+    return _direct(writer, node, x, kernel_shape=writer.graph.topology.window(node))
 
 
 def _gelu(writer: _Writer, node: Node, x: str) -> str:

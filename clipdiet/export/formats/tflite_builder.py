@@ -117,9 +117,11 @@ class Builder:
     def reshape(self, x: int, shape: tuple[int, ...]) -> int:
         return self.rearrange("RESHAPE", x, shape, shape, newShape=shape)
 
-    def finish(self, name: str, inputs: list[int], output: int, metadata: Mapping[str, str]) -> Any:
+    def finish(
+        self, name: str, inputs: list[int], outputs: list[int], metadata: Mapping[str, str]
+    ) -> Any:
         """The schema's model of all that was added."""
-        body = dict(tensors=self.tensors, operators=self.operators, inputs=inputs, outputs=[output])
+        body = dict(tensors=self.tensors, operators=self.operators, inputs=inputs, outputs=outputs)
         entries = [
             _table("Metadata", name=key, buffer=self._buffer(text.encode()))
             for key, text in metadata.items()

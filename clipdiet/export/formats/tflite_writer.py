@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
 from clipdiet.export.formats import tflite_norm
-from clipdiet.export.formats.ports import input_port, output_port
+from clipdiet.export.formats.ports import input_port, output_ports
 from clipdiet.export.formats.tflite_builder import TYPES, Builder, Builtin
 from clipdiet.export.formats.translation import Translation
 from clipdiet.quant.graph import Graph, Input, Node
@@ -53,10 +53,11 @@ def to_model(graph: Graph, name: str) -> Any:
     inputs = [writer.add_input(source) for source in graph.topology.inputs]
     for node in graph.topology.nodes:
         writer.add_node(node)
-    port = output_port(graph)
-    flat = writer.build.reshape(writer.values[graph.topology.output.name], port.shape)
-    output = writer.build.operator("QUANTIZE", [flat], writer.port(port))
-    return writer.build.finish(name, inputs, output, graph.metadata)
+    outputs = []
+    for value, port in output_ports(graph).items():
+        flat = writer.build.reshape(writer.values[value], port.shape)
+        outputs.append(writer.build.operator("QUANTIZE", [flat], writer.port(port)))
+    return writer.build.finish(name, inputs, outputs, graph.metadata)
 
 
 class _Writer:
@@ -178,7 +179,7 @@ def _mean(writer: _Writer, node: Node, inputs: list[int], output: int) -> int:
 
 
 def _max(writer: _Writer, node: Node, inputs: list[int], output: int) -> int:
-    height, width, _ = writer.graph.topology.shapes[node.inputs[0]]
+    height, width = writer.graph.topology.window(node)
     window = dict(filterHeight=height, filterWidth=width, strideH=1, strideW=1)
     return _direct(writer, node, inputs, output, padding=schema.Padding.VALID, **window)
 

@@ -85,7 +85,7 @@ class Constant(nn.Module):
 
 
 def _max(node: Node, x: Tensor) -> Tensor:
-    return F.adaptive_max_pool2d(x.permute(0, 3, 1, 2), 1).permute(0, 2, 3, 1)
+    return F.adaptive_max_pool2d(x.permute(0, 3, 1, 2), node.shape[:2]).permute(0, 2, 3, 1)
 
 
 def _layer_norm(node: Node, x: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
