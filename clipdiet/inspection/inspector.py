@@ -20,7 +20,7 @@ from clipdiet.inspection.conformal import CLASSES_RATE, FEWEST_TESTED, limit_for
 from clipdiet.inspection.features import Extracted, FeatureExtractor, Patches
 from clipdiet.inspection.few_shot import SCORES, ClassScores, Examples, class_scores, leave_out
 from clipdiet.inspection.head import Reals
-from clipdiet.inspection.patches import DEFECT, PatchBank, PatchExamples
+from clipdiet.inspection.patches import DEFECT, PatchBank, PatchExamples, add_peak, peaks
 from clipdiet.quant.graph import Graph
 from clipdiet.runtime.card import STEPS_TO_LIMIT, Inspection
 from clipdiet.runtime.pixels import Pixels
@@ -54,13 +54,13 @@ class _Tested:
     """How an example did when it was left out."""
 
     heat: Reals
-    """[tiles, patches]"""
+    """[tiles, rows, columns]"""
     class_scores: Reals
     """In multiples of the way from a class's mean to its limit, [tiles, classes]."""
 
     def score(self, good: int, margin_weight: float) -> Reals:
         margins = self.class_scores.max(1) - self.class_scores[:, good]
-        return self.heat.max(1) + margin_weight * margins
+        return peaks(self.heat) + margin_weight * margins
 
 
 def fit_inspector(
@@ -165,22 +165,22 @@ def _held_out_heat(
     count = sum(own.shape[0] * own.shape[1] for own in examples.good.values())
     folds = max(1, min(len(order), 25, max(_FEWEST_FOLDS, _FOLD_BUDGET // count)))
     heats: dict[int, Reals] = {}
-    peaks: list[float] = []
+    found: list[float] = []
     with progress.task("Testing the inspector", folds) as advance:
         for fold in range(folds):
             out = order[fold::folds]
             bank = PatchBank(examples, out)
             heats |= {i: bank.heat(patches[i]) for i in out}
-            peaks += [float(bank.heat(x.patches).max()) for i, _, x in damaged if i in out + alone]
+            found += [peaks(bank.heat(x.patches)).item() for i, _, x in damaged if i in out + alone]
             advance(1)
-    return dict(sorted(heats.items())), peaks
+    return dict(sorted(heats.items())), found
 
 
 def _margin_weight(good_ones: Sequence[_Tested], known: Sequence[_Tested], good: int) -> float:
     """The weight that best tells the known defects from the good parts. Of equals, the highest."""
     if not (good_ones and known):
         return 0
-    typical = float(np.median([x.heat.max() for x in good_ones]))
+    typical = float(np.median([peaks(x.heat).max() for x in good_ones]))
 
     def separation(weight: float) -> float:
         return auroc(*([x.score(good, weight).max() for x in side] for side in (good_ones, known)))
@@ -202,7 +202,7 @@ def _add_defect_score(scores: ClassScores, heat_map: str, good: int, margin_weig
     head = scores.head
     classes = head.shapes[scores.scores][2] - 1
     best = head.highest(head.linear(scores.scores, np.eye(classes, classes + 1), 0, SCORES))
-    peak = head.linear(head.pooled("max", heat_map), np.ones(1), -SCORES.zero_point, SCORES)
+    peak = add_peak(head, heat_map, SCORES)
     own = head.linear(scores.scores, np.eye(classes + 1)[[good]], 0, SCORES)
     parts = [peak, best, own]
     rows = [[1, margin_weight, -margin_weight, 0], [0, 0, -1 / _SLACK, 0]]

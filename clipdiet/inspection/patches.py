@@ -40,7 +40,9 @@ _SQUARE_UNIT = 64
 # The bank is searched in parts, which bounds the memory, and an NPU pools 32 channels at once.
 _PART, _LANES = 1024, 32
 # A defect is seldom in one patch alone, and noise often is.
-_SMOOTHING = 0.7 * np.outer([1, 2, 1], [1, 2, 1]) / 16 + np.diag([0, 0.3, 0])
+_SMOOTHING = np.outer([1, 2, 1], [1, 2, 1]) / 32 + np.diag([0, 0.5, 0])
+# The rows' own peaks count for this share of a map's peak, so that a larger defect scores higher.
+_EXTENT = 1 / 3
 
 Owners = NDArray[np.integer]
 
@@ -172,7 +174,7 @@ class PatchBank:
         return _chosen(list(map(self._whitened, self._tiles)))
 
     def heat(self, tiles: Patches) -> Reals:
-        """Each tile's heat map as the head would compute it, in squared distances."""
+        """Each tile's heat map as the head would compute it, [tiles, rows, columns]."""
         side = math.isqrt(tiles.shape[1])
         found = []
         for x in map(self._whitened, tiles):
@@ -180,7 +182,7 @@ class PatchBank:
             lost = squares - _SQUARE_UNIT * np.rint(squares / _SQUARE_UNIT)
             heat = (_nearest(x, self._bank)[0] - lost.sum(1)).clip(1).reshape(side, side)
             windows = sliding_window_view(np.pad(heat, 1), (3, 3))
-            found.append((windows * _SMOOTHING).sum((2, 3)).ravel())
+            found.append((windows * _SMOOTHING).sum((2, 3)))
         return np.array(found) / self._gain**2
 
     def add_heat_map(self, head: HeadBuilder, patches: str, limit: float) -> str:
@@ -193,8 +195,9 @@ class PatchBank:
         both = head.concat([x, norms])
 
         # |x - b|^2 is linear in x and |x|^2. It is negated, since only the maximum can be pooled.
-        negated = Affine(DEFECT.scale, 255)
-        factor = head.storable(both, np.array(4 * STEPS_TO_LIMIT / limit / self._gain**2), negated)
+        # Its range is twice the map's, so that one patch alone can reach the top of that.
+        negated = Affine(2 * DEFECT.scale, 255)
+        factor = head.storable(both, np.array(4 / negated.scale / limit / self._gain**2), negated)
         nearest = []
         for start in range(0, len(bank), _PART):
             halves = bank[start : start + _PART] / 2
@@ -202,7 +205,20 @@ class PatchBank:
             weights, factors = np.hstack([halves, of_norms]), np.full(len(halves), factor)
             bias = -factors * np.square(halves).sum(1)
             nearest.append(head.highest(head.conv(both, weights, factors, bias, negated), _LANES))
-        return head.filtered(head.highest(head.concat(nearest)), -_SMOOTHING, DEFECT)
+        return head.filtered(head.highest(head.concat(nearest)), -2 * _SMOOTHING, DEFECT)
+
+
+def peaks(heat: Reals) -> Reals:
+    """Sum each of the maps `heat` up in one number, as `add_peak` does."""
+    rows = heat.max(2)
+    return (1 - _EXTENT) * rows.max(1) + _EXTENT * rows.mean(1)
+
+
+def add_peak(head: HeadBuilder, heat_map: str, affine: Affine) -> str:
+    """Add the layers that sum a heat map up in one number, counted from the bottom of `affine`."""
+    rows = head.node("max", [heat_map], shape=(head.shapes[heat_map][0], 1, 1))
+    both = head.concat([head.pooled("max", rows), head.pooled("mean", rows)])
+    return head.linear(both, np.array([[1 - _EXTENT, _EXTENT]]), -affine.zero_point, affine)
 
 
 def _add_norms(head: HeadBuilder, x: str) -> str:

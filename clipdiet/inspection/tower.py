@@ -20,7 +20,7 @@ _FINER_MEAN = 2.83
 # Later layers know more of what a thing is, and less of how its surface looks.
 _VIT_DEPTH, _CNN_STRIDE = 0.75, 16
 # A camera's pictures hold less detail than they have pixels.
-_DETAIL = 0.75
+_DETAIL = 0.6
 # Beyond this a ViT's 8-bit attention weights round to nothing, and a CNN outgrows Ethos-U55.
 _MOST_VIT_PATCHES, _LARGEST_CNN_SIZE = 16, 256
 

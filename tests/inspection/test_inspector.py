@@ -116,7 +116,7 @@ def test_the_box_and_the_heat_are_where_the_defect_is(shipped):
     for seed in range(5):
         verdict = shipped.classifier.classify(marked(seed))
         box, (tile,) = verdict.box, verdict.tiles
-        assert verdict.label is None and verdict.defect == tile.heat.max() > 1
+        assert verdict.label is None and tile.heat.max() >= verdict.defect > 1
         assert abs(box.x + box.width / 2 - SPOT[0]) < 15 and box.width < 70
         assert abs(box.y + box.height / 2 - SPOT[1]) < 15 and box.height < 70
     wide = strip(1)
@@ -178,7 +178,7 @@ def test_known_defects_that_it_cannot_see_stop_the_export(good, tmp_path):
 def test_known_defects_raise_their_kind_and_are_named(good, shipped, tmp_path):
     shutil.copytree(good, tmp_path / "examples/good")
     save(tmp_path / "examples/dent", [marked(seed, 0.45) for seed in range(20, 28)])
-    save(tmp_path / "examples/streaks", [surface("streaks", seed) for seed in range(4)])
+    save(tmp_path / "examples/streaks", [surface("streaks", seed) for seed in range(8)])
     done = learn(tmp_path / "examples", export=tmp_path / "parts.onnx")
     faint = [marked(seed, 0.45) for seed in range(20)]
     before, after = (
@@ -208,7 +208,7 @@ def by_an_app(path, frames):
         scores, defect, heat = session.run(["scores", "defect", "heatmap"], {"pixels": pixels})
         found.append([*card["labels"], None][scores.argmax()])
         assert (found[-1] == "good") == (defect.item() / 64 <= card["inspection"]["limit"])
-        assert heat.shape == (1, 14, 14) and heat.max() <= defect.item()
+        assert heat.shape == (1, 14, 14)
     return found
 
 
@@ -264,11 +264,11 @@ def test_the_device_chooses_the_model_and_the_examples_the_size(tmp_path, starte
 
 
 def test_small_is_the_default_and_exports(tmp_path):
-    examples = save(tmp_path / "good", [surface("grain", seed, (200, 200)) for seed in range(6)])
+    examples = save(tmp_path / "good", [surface("grain", seed, (230, 230)) for seed in range(6)])
     done = classify(examples=examples, export=tmp_path / "parts")
-    assert done.classifier.card.inspection.heatmap.shape == (1, 11, 11)
+    assert done.classifier.card.inspection.heatmap.shape == (1, 10, 10)
     assert any("dinov2" in ingredient.name for ingredient in done.classifier.card.ingredients)
-    clean = [surface("grain", seed, (200, 200)) for seed in range(100, 105)]
+    clean = [surface("grain", seed, (230, 230)) for seed in range(100, 105)]
     for made in done.exported[:2]:
         file = Classifier.load(made.file)
         assert share(file, clean, "good") >= 0.8 and share(file, [marked(0), *BLANKS], None) == 1

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clipdiet.inspection.head import HeadBuilder
-from clipdiet.inspection.patches import PatchBank, PatchExamples
+from clipdiet.inspection.patches import DEFECT, PatchBank, PatchExamples, add_peak, peaks
 from clipdiet.quant.graph import Affine, Graph, Input, Topology
 from clipdiet.quant.simulate import simulate
 from clipdiet.runtime.heat import hot_box
@@ -21,15 +21,19 @@ def test_the_integer_heat_map_is_the_one_that_was_cross_validated(channels, exam
     moved = [(0, rng.normal(0, 3, part.shape).astype("f4"))]
     bank = PatchBank(PatchExamples({i: tile() for i in range(examples)}, {}, moved))
     frame = tile()
-    frame[0, 8] += rng.integers(0, 40, channels, np.uint8)
-    expected = bank.heat(frame)[0]
+    frame[0, 8] += rng.integers(0, 26, channels, np.uint8)
+    expected = bank.heat(frame).ravel()
     limit = 1.5 * np.median(expected)
 
     topology = Topology((Input("patches", (6, 6, channels)),), ())
     head = HeadBuilder(Graph(topology, {"patches": Affine(0.25, 119)}, {}), "head")
     bank.add_heat_map(head, "patches", limit)
     found = simulate(head.graph, {"patches": frame}).ravel() / 64
-    assert found == pytest.approx(expected / limit, rel=0.08) and found.argmax() == 8
+    assert found == pytest.approx(expected / limit, rel=0.15) and found.argmax() == 8
+    assert found.mean() == pytest.approx(expected.mean() / limit, rel=0.03)
+    add_peak(head, head.graph.topology.output.name, DEFECT)
+    peak = simulate(head.graph, {"patches": frame}).item()
+    assert peak == pytest.approx(64 * peaks(found.reshape(1, 6, 6)).item(), abs=1)
 
 
 def test_the_box_is_around_the_peak_alone():
