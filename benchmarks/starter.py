@@ -48,7 +48,9 @@ def main() -> None:
     options, here = parser.parse_args(), Path(__file__).parent
     preset = options.preset
     recipe = load_recipe(here / f"{preset}.toml")
-    recipe = replace(recipe, credits=load_recipe(here / "credits.toml").credits)
+    credits = load_recipe(here / "credits.toml").credits
+    used = [x for x in credits if SENTENCES[preset][0] or "Flickr30k" not in x.name]
+    recipe = replace(recipe, credits=tuple(used))
     texts = write_texts(options.data, WORK / f"{preset}.txt", *SENTENCES[preset], recipe.nouns)
     run = WORK / f"{preset}.run"
     with running(as_json=False):

@@ -27,6 +27,8 @@ _FENCE = 2.5
 _TAIL = 0.62
 # Beyond one in twenty, rare kinds of good part make the tail heavier.
 _HEAVIER = 0.1
+# How far the oddest example may raise the logarithm of a limit for one in twenty.
+_MOST_RAISED = 0.14
 _FARTHEST = 4
 
 
@@ -69,7 +71,8 @@ def limit_for(scores: ArrayLike, rate: float) -> float:
     fitted = fenced.mean() + reach * deviation
     # What several examples have in common is a kind of good part, however far out.
     shared = logs[-max(2, rank + 1)] if len(logs) > 2 * rank + 4 else fitted
-    return math.exp(max(fitted, shared))
+    conformal = min(logs[-max(1, rank)], fitted + _MOST_RAISED * max(1, odds - 2))
+    return math.exp(max(fitted, shared, conformal))
 
 
 def far_out(scores: ArrayLike) -> float:

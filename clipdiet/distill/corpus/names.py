@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 from timm.data import ImageNetInfo
+from wordfreq import word_frequency
 
 from clipdiet.data import wordnet
 from clipdiet.data.prompts import prompt, subjects, wordings
@@ -30,10 +31,11 @@ def common_names() -> list[str]:
 
 
 def other_names(count: int) -> list[str]:
-    """So many more from WordNet. Those of which ImageNet found many photos come first."""
+    """So many more from WordNet: those that ImageNet has many photos of, then the commonest."""
     photographed = map(wordnet.usual_names().get, ImageNetInfo("imagenet-12k").label_names())
     common = set(common_names())
-    names = dict.fromkeys([*filter(None, photographed), *wordnet.things()])
+    things = sorted(wordnet.things(), key=lambda name: (" " in name, -word_frequency(name, "en")))
+    names = dict.fromkeys([*filter(None, photographed), *things])
     return [name for name in names if name not in common][:count]
 
 

@@ -1,13 +1,13 @@
-"""Measure `classify`: a few examples a class, good parts alone, wide strips, and label names."""
+"""Measure how `classify` sorts: by ten examples a class, and by label names."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 from embeddings import arguments, machine, print_table
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from clipdiet.data.folders import list_folder
 from clipdiet.pipeline.classify import classify
@@ -16,7 +16,6 @@ from clipdiet.runtime.model import Model
 from clipdiet.runtime.pixels import load_frame
 
 Pictures = list[Image.Image]
-STRIP = 8
 
 
 @dataclass(frozen=True)
@@ -51,17 +50,6 @@ def labels(classifier: Classifier, pictures: Iterable[Image.Image]) -> np.ndarra
 def rejected(classifier: Classifier, pictures: Iterable[Image.Image]) -> float:
     """The share of `pictures` that are "none of these"."""
     return float(np.mean(labels(classifier, pictures) == ""))
-
-
-def without_overlap(classifier: Classifier) -> Classifier:
-    """The same classifier, with tiles that do not overlap."""
-    return classifier.using(replace(classifier.card.layout, overlap=0))
-
-
-def strips_of(pictures: Pictures) -> Pictures:
-    """Join pictures side by side into strips. No picture is in two of them."""
-    starts = range(0, len(pictures) - STRIP + 1, STRIP)
-    return [Image.fromarray(np.hstack(pictures[i : i + STRIP])) for i in starts]
 
 
 def percent(values: Iterable[float]) -> list[str]:
@@ -145,97 +133,18 @@ class Bench:
         rejections = ("Own", "Flickr", "Blanks", "Class left out")
         print_table(["", "Right", "Worst draw", *(f"{x}: rejected" for x in rejections)], rows)
 
-    def marked(self, picture: Image.Image) -> Image.Image:
-        """Copy `picture`, and draw a dark or light spot 15 pixels wide or a line 2 wide."""
-        copy = picture.copy()
-        pen = ImageDraw.Draw(copy)
-        x, y = self.rng.integers(30, 160, 2).tolist()
-        colour = (int(self.rng.choice([30, 230])),) * 3
-        if self.rng.random() < 0.5:
-            pen.ellipse((x - 7, y - 7, x + 7, y + 7), fill=colour)
-        else:
-            pen.line((x, y, x + int(self.rng.integers(-30, 40)), y + 35), fill=colour, width=2)
-        return copy
-
-    def good_parts(self) -> None:
-        """Measure false alarms and detections when the examples are good parts alone."""
-        steel, columns = self.steel, ["False alarms", "Other classes flagged", "Marks flagged"]
-        rows = []
-        most = min(map(len, steel.examples.values()))
-        for count, rate in ((most, 0.05), (20, 0.05), (10, None)):
-            figures = {name: [] for name in steel.examples}
-            draws = 1 if count == most else max(1, self.draws // 4)
-            for name in [*figures] * draws:
-                examples = {name: self.draw(steel.examples[name], count)}
-                (file,) = self.learn(examples, [".onnx"], false_alarm_rate=rate)
-                own = steel.held_out[name]
-                others = [p for n, group in steel.held_out.items() if n != name for p in group]
-                groups = own, others, map(self.marked, own)
-                figures[name].append([rejected(file, group) for group in groups])
-            means = {name: np.mean(found, 0) for name, found in figures.items()}
-            title = f"{count} examples, {'5% asked for' if rate else 'by default'}"
-            rows.append([title, *percent(np.mean(list(means.values()), 0))])
-            if count == most:
-                rows += [[f"&emsp;{name}", *percent(mean)] for name, mean in means.items()]
-        print_table(["", *columns], rows)
-
-    def strip(self, pictures: Pictures, odd: Image.Image | None = None) -> tuple[Image.Image, int]:
-        """Pictures side by side, and the x of the odd one."""
-        parts = self.draw(pictures, STRIP)
-        place = int(self.rng.integers(STRIP))
-        parts[place] = odd or parts[place]
-        return Image.fromarray(np.hstack(parts)), place * parts[0].width
-
-    def strips(self) -> None:
-        """Compare tiled and squashed frames at finding one odd picture in a strip."""
-        steel = self.steel
-        figures = dict[str, list]()
-        for name, own in steel.examples.items():
-            unrepeated = strips_of(self.draw(own, len(own)))
-            singles, wholes = {name: own}, {name: unrepeated}
-            classes = {n: self.draw(group, 10) for n, group in steel.examples.items()}
-            tiled = self.learn(singles)[0]
-            sorter = self.learn(classes, good=name)[0]
-            methods = {
-                f"{len(unrepeated)} good strips | squashed": self.learn(wholes, tile="none")[0],
-                f"{len(unrepeated)} good strips | 15 tiles": self.learn(wholes)[0],
-                f"{len(own)} good pictures | 8 tiles": without_overlap(tiled),
-                f"{len(own)} good pictures | 15 tiles": tiled,
-                "10 pictures a class | squashed": self.learn(classes, tile="none")[0],
-                "10 pictures a class | 8 tiles": without_overlap(sorter),
-                "10 pictures a class | 15 tiles": sorter,
-            }
-            others = [p for n, group in steel.held_out.items() if n != name for p in group]
-            clean = [self.strip(steel.held_out[name])[0] for _ in range(self.draws)]
-            odd = [self.strip(steel.held_out[name], p) for p in self.draw(others, self.draws)]
-            for method, classifier in methods.items():
-                results = [(classifier.classify(strip), x) for strip, x in odd]
-                figures.setdefault(method, []).append(
-                    [
-                        np.mean(labels(classifier, clean) != name),
-                        np.mean([result.label != name for result, _ in results]),
-                        np.mean([abs(r.tile.x - x) < r.tile.height for r, x in results]),
-                    ]
-                )
-        rows = [[method, *percent(np.mean(found, 0))] for method, found in figures.items()]
-        rows = [[*row[:-1], "" if "squashed" in row[0] else row[-1]] for row in rows]
-        columns = ["Clean strips flagged", "Odd strips flagged", "Worst tile on the odd picture"]
-        print_table(["Examples", "Frame", *columns], rows)
-
-    def rates(self) -> None:
-        """Measure the false-alarm rate over many sets of examples, since one can be far off."""
-        rows, pools = [], self.steel.examples
-        for count in (10, min(map(len, pools.values())) // 2):
-            figures = []
-            for name in [*pools] * self.draws:
-                (file,) = self.learn({name: self.draw(pools[name], count)}, [".onnx"])
-                own = self.steel.held_out[name]
-                strips = strips_of(self.draw(own, len(own)))
-                figures.append([rejected(file, own), rejected(without_overlap(file), strips)])
-            errors = np.std(figures, 0, ddof=1) / len(figures) ** 0.5
-            both = zip(percent(np.mean(figures, 0)), percent(errors), strict=True)
-            rows.append([count, *map(" ± ".join, both)])
-        print_table(["Examples", "Pictures flagged", f"Strips of {STRIP} tiles flagged"], rows)
+    def with_good(self) -> None:
+        """Take each steel class in turn as the good one, which makes an inspector."""
+        steel, figures = self.steel, []
+        for good in [*steel.examples] * max(1, self.draws // 10):
+            examples = {name: self.draw(own, 10) for name, own in steel.examples.items()}
+            (file,) = self.learn(examples, [".onnx"], good=good)
+            found = {name: labels(file, own) for name, own in steel.held_out.items()}
+            alarms = np.mean(found.pop(good) != good)
+            bad = [(np.mean(own == good), np.mean(own == name)) for name, own in found.items()]
+            figures.append([alarms, *np.mean(bad, 0)])
+        header = ["False alarms", "Other classes passed", "Other classes named"]
+        print_table(header, [percent(np.mean(figures, 0))])
 
     def names(self) -> None:
         """Measure zero-shot classifiers, which are made from label names."""
@@ -266,7 +175,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ("classes", "good_parts", "strips", "names", "rates")
+    parts = ("classes", "with_good", "names")
     parser = arguments(__doc__)
     parser.add_argument("--model", default="starter")
     parser.add_argument("--draws", type=int, default=20)
