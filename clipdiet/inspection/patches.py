@@ -70,7 +70,14 @@ class PatchExamples:
 
     def good_patches(self, most: int, out: Sequence[int] = ()) -> tuple[list[Reals], Owners]:
         """Good tiles with about `most` patches in all, and the example that each is of."""
-        tiles = [(i, tile) for i, own in self.good.items() if i not in out for tile in own]
+        kept = [i for i in self.good if i not in out]
+        # Place by place, each from another example on, so that a sample covers the whole frame.
+        tiles = [
+            (i, self.good[i][place])
+            for place in range(max(len(self.good[i]) for i in kept))
+            for i in np.roll(kept, -place).tolist()
+            if place < len(self.good[i])
+        ]
         tiles = spread(tiles, max(2, most // len(tiles[0][1])))
         return [tile.astype(np.float32) for _, tile in tiles], np.array([i for i, _ in tiles])
 

@@ -111,8 +111,12 @@ class Card:
     def __post_init__(self) -> None:
         if self.good is not None and self.good not in self.labels:
             raise InputError(f"the good class {self.good!r} is not among {', '.join(self.labels)}")
-        if self.inspection and not (self.good and self.trial):
-            raise InputError("an inspector needs a good class and a trial")
+        if self.inspection:
+            count = len(self.labels)
+            if not (self.good and self.trial):
+                raise InputError("an inspector needs a good class and a trial")
+            if not all(0 <= a < count and 0 <= b <= count for a, b, _ in self.inspection.examples):
+                raise InputError("an example is of no class")
         if self.levels and not -math.inf < self.levels.black < self.levels.white < math.inf:
             raise InputError("the white level must be above the black level")
 

@@ -40,3 +40,9 @@ def test_the_box_is_around_the_peak_alone():
     heat = np.zeros((4, 8))
     heat[1, 1:3], heat[2, 3], heat[3, 7] = (1, 0.6), 0.5, 0.9
     assert hot_box(heat, Box(100, 10, 80, 40)) == Box(110, 20, 30, 20)
+
+
+def test_a_sample_of_many_tiles_has_every_place_and_every_example():
+    places = np.broadcast_to(np.arange(10, dtype=np.uint8)[:, None, None], (10, 4, 1))
+    tiles, owners = PatchExamples(dict.fromkeys(range(10), places), {}, []).good_patches(40)
+    assert {tile[0, 0] for tile in tiles} == set(owners) == set(range(10))
