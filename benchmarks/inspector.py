@@ -118,8 +118,10 @@ def means(rows: Sequence[Sequence[float]]) -> list[str]:
 class Bench:
     """Each measurement prints one table. A draw has the same examples in all of them."""
 
-    def __init__(self, data: Path, model: str, validate: bool, draws: int) -> None:
-        self.model, self.draws = Model.load(model), draws
+    def __init__(
+        self, data: Path, model: str, validate: bool, draws: int, sizes: list[int]
+    ) -> None:
+        self.model, self.draws, self.sizes = Model.load(model), draws, sizes
         self.sets = {name: Parts.read(data / "parts" / name, validate) for name in SETS}
         self.peer = NearestPatch(self.model.manifest.origin.backbone)
 
@@ -211,7 +213,7 @@ class Bench:
         """Other numbers of examples, and the least that a draw catches if it may be exported."""
         rows = []
         for name, parts in self.sets.items():
-            for count in 1, 4, 10, EXAMPLES, 100:
+            for count in self.sizes:
                 figures, shipped = [], []
                 for turn in range(self.draws if count < 100 else max(1, self.draws // 3)):
                     done = self.learn({"good": self.drawn(parts.examples, count, turn)}, False)
@@ -253,12 +255,13 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--model", default="small")
     parser.add_argument("--draws", type=int, default=10)
+    parser.add_argument("--examples", type=int, nargs="+", default=[1, 4, 10, EXAMPLES, 100])
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--validate", action="store_true", help="on halves of train, not on test")
     given = parser.parse_args()
     torch.set_num_threads(1)
     print(machine(), end="\n\n")
-    bench = Bench(given.data, given.model, given.validate, given.draws)
+    bench = Bench(given.data, given.model, given.validate, given.draws, given.examples)
     with patch.object(FeatureExtractor, "runner", staticmethod(SharedTowers().runner)):
         for part in given.only:
             getattr(bench, part)()

@@ -29,6 +29,8 @@ _TAIL = 0.62
 _HEAVIER = 0.1
 # How far the oddest example may raise the logarithm of a limit for one in twenty.
 _MOST_RAISED = 0.14
+# Below so many examples, leaving one out already raises the scores much, and the reach shrinks.
+_FEW = 10
 _FARTHEST = 4
 
 
@@ -68,7 +70,7 @@ def limit_for(scores: ArrayLike, rate: float) -> float:
     deviation = _shrunk(float(np.square(fenced - fenced.mean()).sum()), len(logs))
     odds = math.log(1 / rate - 1)
     reach = _TAIL * odds * (1 + _HEAVIER * max(0, odds - 3)) * (1 + 1 / len(logs))
-    fitted = fenced.mean() + reach * deviation
+    fitted = fenced.mean() + reach * deviation * min(1, len(logs) / _FEW) ** 0.5
     # What several examples have in common is a kind of good part, however far out.
     shared = logs[-max(2, rank + 1)] if len(logs) > 2 * rank + 4 else fitted
     conformal = min(logs[-max(1, rank)], fitted + _MOST_RAISED * max(1, odds - 2))
