@@ -8,7 +8,7 @@ from clipdiet.runtime.score_scale import STUDENT_SCALE, ScoreScale
 
 _SCORES = Affine(1 / 8, 48)
 # A label must beat the background texts' mean by so many times their own mean excess over it.
-_MARGIN = 5.0
+_MARGIN = 6.0
 # A frame is blank within this squared distance of a blank picture, at STUDENT_SCALE.
 _BLANK_LIMIT = 0.06
 
