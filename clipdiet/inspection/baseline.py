@@ -33,12 +33,12 @@ class Shift:
 def picture_traits(pixels: Pixels) -> Traits:
     """The brightness, contrast and sharpness of a tile, [1, size, size, 3]."""
     grey = np.asarray(Image.fromarray(pixels[0]).convert("F"))
-    brightness, spread = float(grey.mean()) + 1, float(grey.std()) + 1
+    brightness, deviation = float(grey.mean()) + 1, float(grey.std()) + 1
     curvature = sum(float(np.abs(np.diff(grey, 2, axis)).mean()) for axis in (0, 1))
     return {
         "brightness": brightness,
-        "contrast": spread / brightness,
-        "sharpness": (curvature + 0.01) / spread,
+        "contrast": deviation / brightness,
+        "sharpness": (curvature + 0.01) / deviation,
     }
 
 
@@ -65,6 +65,8 @@ def shifts(examples: Mapping[str, Sequence[float]], frames: Sequence[Traits]) ->
         error = ((len(old) + len(new) + 1) / (12 * len(old) * len(new))) ** 0.5
         before, now = float(np.median(old)), float(np.median(new))
         is_sure = abs(auroc(old, new) - 0.5) >= min(0.5, _ERRORS * error)
-        is_large = not before / _LEAST_RATIO <= now <= before * _LEAST_RATIO
+        # Frames may well be nearer to the examples than those were to each other.
+        lowest = 0 if trait == DIFFERENCE else before / _LEAST_RATIO
+        is_large = not lowest <= now <= before * _LEAST_RATIO
         found.append(Shift(trait, round(before, 3), round(now, 3), is_sure and is_large))
     return found

@@ -17,7 +17,7 @@ def towers_for(
 ) -> Iterator[ImageTower]:
     """The towers to try, from the best on: at a size that suits the examples, and at their own.
 
-    `small` finds more defects, and `starter` sorts classes as well in a tenth of the time.
+    `small` finds more defects, and `starter` sorts classes as well in far less time.
     """
     side = task.tile_side() if task.good else 0
     if task.good and not given:

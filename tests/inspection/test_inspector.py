@@ -26,7 +26,7 @@ FRESH = [surface("grain", seed) for seed in range(100, 160)]
 
 
 def learn(examples, frames=(), **options):
-    """With the starter, which is ten times as quick as the default."""
+    """With the starter, which is far quicker than the default."""
     return classify(frames, examples=examples, model="starter", **options)
 
 
@@ -321,3 +321,7 @@ def test_drift_names_what_moved_and_ignores_a_few_defects(shipped, tmp_path, cha
     found = drift(shipped.exported[0].file, frames)
     assert found.drifted == bool(moved) and found.flagged >= 6
     assert moved <= {shift.trait for shift in found.shifts if shift.moved}
+
+
+def test_the_examples_themselves_have_not_drifted(shipped, good):
+    assert not drift(shipped.exported[0].file, good).drifted
