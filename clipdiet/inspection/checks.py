@@ -16,9 +16,9 @@ from clipdiet.inspection.limit import good_scores
 from clipdiet.quant.graph import Graph
 from clipdiet.quant.ops import EXACT
 from clipdiet.quant.simulate import simulate_outputs
-from clipdiet.runtime.backends import Outputs
 from clipdiet.runtime.bundle import Format
 from clipdiet.runtime.card import INEXACT_STEPS, STEPS_TO_LIMIT, Card
+from clipdiet.runtime.classifier import Classifier
 from clipdiet.runtime.pixels import Pixels, load_pixels
 
 # The simulation is slow, so a large graph is checked on fewer pictures.
@@ -58,13 +58,12 @@ class Checks:
         blanks = blank_pictures(card.image_size)[::16]
         pictures = [golden_pixels(card), *spread(examples, most), *spread(blanks, most // 3)]
         outputs = (simulate_outputs(graph, {"pixels": pixels}) for pixels in pictures)
-        return cls(graph, card, pictures, [_in_steps(card, found) for found in outputs])
+        return cls(graph, card, pictures, list(map(card.in_steps, outputs)))
 
     def run(self, kind: Format, path: Path) -> tuple[ExportedFile, list[str]]:
         """Read the file at `path` back, and run it. Returns how it did, and its faults."""
         faults = list(differences(file_format(kind).read(path), self.graph))
-        run = open_file(kind, path).run
-        actual = (_in_steps(self.card, run({"pixels": pixels})) for pixels in self.pictures)
+        actual = map(Classifier(self.card, open_file(kind, path)).outputs, self.pictures)
         pairs = list(zip(actual, self.expected, strict=True))
         errors = {
             port.name: float(np.mean([np.abs(a[port.name] - b[port.name]) for a, b in pairs]))
@@ -78,13 +77,8 @@ class Checks:
         scores = self.card.output.name
         agreeing = sum(bool(a[scores].argmax() == b[scores].argmax()) for a, b in pairs)
         worst = round(max(errors.values()), 3)
-        return ExportedFile(
-            str(path), size, runtime_name(kind), len(pairs), agreeing, worst
-        ), faults
-
-
-def _in_steps(card: Card, outputs: Outputs) -> dict[str, Reals]:
-    return {port.name: np.rint(port.steps(outputs[port.name])) for port in card.ports}
+        made = ExportedFile(str(path), size, runtime_name(kind), len(pairs), agreeing, worst)
+        return made, faults
 
 
 def _tolerance(card: Card, output: str) -> float:

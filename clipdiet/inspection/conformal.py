@@ -6,6 +6,7 @@ would let the one oddest example set the limit, so it comes from a robust fit to
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,11 +38,6 @@ _FARTHEST = 4
 def examples_needed(rate: float) -> int:
     """How many examples it takes to set a limit for a false-alarm rate."""
     return max(FEWEST_TESTED, examples_for_rate(rate))
-
-
-def check_rate(rate: float | None) -> None:
-    if rate is not None and not 0 < rate <= 0.5:
-        raise InputError("the false-alarm rate must be above 0 and at most 0.5: 0.05 is 5%")
 
 
 def check_enough(count: int, has_good: bool, asked_rate: float | None, copies: int = 0) -> None:
@@ -109,3 +105,11 @@ def allowances(scores: ArrayLike, rate: float, example_tiles: int, limit: float)
     # The last score stands for every greater distance too, so it must stay a rejection.
     most = 254 - STEPS_TO_LIMIT * max(1, limit)
     return tuple(np.minimum(steps, most).astype(int).tolist())
+
+
+def confusion(classes: int, verdicts: Iterable[tuple[int, int]]) -> tuple[tuple[int, ...], ...]:
+    """Count pairs of a true class and a given one. The last column is "none of these"."""
+    counts = np.zeros((classes, classes + 1), int)
+    for own, named in verdicts:
+        counts[own, named] += 1
+    return tuple(map(tuple, counts.tolist()))

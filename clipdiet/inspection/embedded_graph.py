@@ -16,11 +16,11 @@ from clipdiet.errors import Damaged, InputError
 from clipdiet.export.formats import file_format
 from clipdiet.quant.graph import Graph
 from clipdiet.runtime.card import Card, check_whole, format_of, metadata_bytes
-from clipdiet.runtime.classifier import Classifier
 
 GRAPH_KEY = "clipdiet-graph"
 
 _PACKED = re.compile(rb"<graph>([A-Za-z0-9+/=]+)</graph>")
+_FIRST_VERSION = 3
 _MOST_BYTES = 1 << 26
 
 
@@ -33,15 +33,11 @@ def packed(graph: Graph) -> str:
     return f"<graph>{base64.b64encode(content).decode()}</graph>"
 
 
-def has_graph(card: Card) -> bool:
-    return card.format_version >= 3
-
-
 def read_graph(path: Path, card: Card) -> Graph:
     """The integer graph of the classifier file at `path`, whose card is `card`."""
     check_whole(path, card)
     kind = format_of(path)
-    if not (has_graph(card) and kind):
+    if card.format_version < _FIRST_VERSION or not kind:
         raise InputError(
             f"{path}: a file of format {card.format_version} does not say enough of itself for "
             "this. Make it again from its examples."
@@ -57,9 +53,3 @@ def read_graph(path: Path, card: Card) -> Graph:
     except Exception as error:  # The parsers' errors share no base.
         raise Damaged(f"{path}: damaged (its graph cannot be read)") from error
     return replace(graph, output_name=card.output.name, side_outputs=outputs)
-
-
-def load_with_graph(path: Path, wanted: bool) -> tuple[Classifier, Graph | None]:
-    """Load a classifier file and, if it is `wanted`, its graph."""
-    classifier = Classifier.load(path)
-    return classifier, read_graph(path, classifier.card) if wanted else None

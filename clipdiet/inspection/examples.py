@@ -96,11 +96,10 @@ class _Lesson:
             limit = conformal.limit_for(distances, rate)
             allowances = conformal.allowances(distances, rate, trial.tiles, 1)
         named = np.where(distances > (limit or np.inf), count, held_out.nearest)
-        confusion = np.zeros((count, count + 1), int)
-        np.add.at(confusion, (self.examples.classes[held_out.positions], named), 1)
+        verdicts = zip(self.examples.classes[held_out.positions], named, strict=True)
         fitted = self._attach(
             class_scores(self.examples, limit, self.extractor.blanks).head.graph,
-            trial=replace(trial, confusion=tuple(map(tuple, confusion.tolist()))),
+            trial=replace(trial, confusion=conformal.confusion(count, verdicts)),
             allowances=allowances,
             baseline=baseline(
                 [x.traits for x in self.embedded], distances / limit if limit else ()

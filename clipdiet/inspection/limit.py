@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from clipdiet.errors import CheckFailed, InputError
 from clipdiet.inspection.conformal import (
     FEWEST_TESTED,
     allowances,
     check_enough,
+    confusion,
     limit_for,
     rate_at,
 )
@@ -62,6 +61,9 @@ def require_sight(card: Card) -> None:
 
 
 def check_limit(limit: float | None, rate: float | None) -> None:
+    """Raise unless the `limit` or the false-alarm `rate` that a user gave can be used."""
+    if rate is not None and not 0 < rate <= 0.5:
+        raise InputError("the false-alarm rate must be above 0 and at most 0.5: 0.05 is 5%")
     if limit is not None and rate is not None:
         raise InputError("choose one of --limit and --false-alarm-rate")
     if limit is not None and not 1 / STEPS_TO_LIMIT <= limit <= HIGHEST_LIMIT:
@@ -101,13 +103,11 @@ def tried(card: Card) -> Card:
     found, trial = card.inspection, card.trial
     assert found and trial and card.good
     good = card.labels.index(card.good)
-    confusion = np.zeros((len(card.labels), len(card.labels) + 1), int)
-    for own, named, score in found.examples:
-        confusion[own, named if score > found.limit else good] += 1
+    verdicts = ((own, named if x > found.limit else good) for own, named, x in found.examples)
     if scores := good_scores(card):
         wider = allowances(scores, trial.false_alarm_rate, trial.tiles, found.limit)
         card = replace(card, allowances=wider)
-    return replace(card, trial=replace(trial, confusion=tuple(map(tuple, confusion.tolist()))))
+    return replace(card, trial=replace(trial, confusion=confusion(len(card.labels), verdicts)))
 
 
 def good_scores(card: Card) -> list[float]:

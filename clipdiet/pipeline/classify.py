@@ -1,7 +1,7 @@
 """`clipdiet classify`: judge frames by label names, by examples, or by an exported classifier."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +10,7 @@ from clipdiet.errors import InputError, Skipped
 from clipdiet.inspection import frames
 from clipdiet.inspection.checks import ExportedFile
 from clipdiet.inspection.choose import first_that_fits, towers_for
-from clipdiet.inspection.conformal import check_rate
-from clipdiet.inspection.embedded_graph import load_with_graph
+from clipdiet.inspection.embedded_graph import read_graph
 from clipdiet.inspection.examples import from_examples
 from clipdiet.inspection.export import export_classifier, target_notes, targets
 from clipdiet.inspection.fit import FittedClassifier
@@ -98,7 +97,6 @@ def classify(
         raise InputError("choose one of --model and --backbone")
     if not 0 <= settle <= 3600:
         raise InputError("--settle must be from 0 to 3600 seconds")
-    check_rate(false_alarm_rate)
     check_limit(limit, false_alarm_rate)
     layout = Layout().with_options(region, tile, overlap)
     paths = [] if isinstance(inputs, Iterator) else as_paths(inputs)
@@ -113,7 +111,8 @@ def classify(
     encoder = _load(model, ships=bool(files or device)) if model or labels is not None else None
 
     if classifier is not None:
-        loaded, graph = load_with_graph(Path(classifier), wanted=bool(files))
+        loaded = Classifier.load(classifier)
+        graph = read_graph(Path(classifier), loaded.card) if files else None
         layout = loaded.card.layout.with_options(region, tile, overlap)
         fitted = moved(FittedClassifier(loaded.using(layout, good), graph), None, false_alarm_rate)
     elif examples is not None:
@@ -144,8 +143,15 @@ def classify(
     else:
         results = frames.classify_listed(judge, listed)
         notes += tile_notes(card, max((len(result.tiles) for result in results), default=0))
-    done = Classification(results, fitted.classifier, tuple(notes), fitted.skipped, exported)
-    return replace(done, proof=proof(card), findings=fitted.findings)
+    return Classification(
+        results,
+        fitted.classifier,
+        tuple(notes),
+        fitted.skipped,
+        exported,
+        proof(card),
+        fitted.findings,
+    )
 
 
 def _load(model: ModelSource | None, ships: bool) -> Encoder:

@@ -6,7 +6,6 @@ from pathlib import Path
 from clipdiet.data.folders import Sample, read_folders
 from clipdiet.data.questions import Questions, Scores
 from clipdiet.errors import InputError, Skipped
-from clipdiet.inspection.conformal import check_rate
 from clipdiet.inspection.fit import FittedClassifier
 from clipdiet.inspection.judge import Judgement, judge
 from clipdiet.inspection.limit import check_limit, moved
@@ -94,7 +93,6 @@ def evaluate_classifier(
 
     `html` is where to write a page with the threshold curve and the worst frames.
     """
-    check_rate(false_alarm_rate)
     check_limit(limit, false_alarm_rate)
     if html:
         check_page(Path(html), "the page")

@@ -3,10 +3,13 @@
 import json
 import math
 import zlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
 
 from clipdiet.errors import Damaged, InputError
@@ -104,6 +107,10 @@ class Card:
         """How many left-out examples the limit rests on. A class's only example is never one."""
         rows = self.trial.confusion if self.trial else ()
         return sum(rows[self.labels.index(self.good or "")] if self.inspection else map(sum, rows))
+
+    def in_steps(self, outputs: Mapping[str, NDArray]) -> dict[str, NDArray[np.floating]]:
+        """The file's outputs in whole steps from their zero points, whichever runtime gave them."""
+        return {p.name: np.rint(p.steps(outputs[p.name]), dtype=np.float64) for p in self.ports}
 
     def allowance(self, tiles: int) -> int:
         return self.allowances[min(max(1, tiles), len(self.allowances)) - 1]

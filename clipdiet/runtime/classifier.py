@@ -147,8 +147,7 @@ class Classifier:
 
     def outputs(self, pixels: NDArray[np.uint8]) -> dict[str, NDArray[np.floating]]:
         """Run the file on a tile, uint8 [1, size, size, 3]. Outputs are in steps from zero."""
-        found = self._run.run({"pixels": pixels})
-        return {p.name: np.rint(p.steps(found[p.name]), dtype=np.float64) for p in self.card.ports}
+        return self.card.in_steps(self._run.run({"pixels": pixels}))
 
     def _label_tiles(
         self, boxes: list[Box], steps: NDArray, defects: NDArray, heats: list[Heat | None]
