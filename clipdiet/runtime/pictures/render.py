@@ -45,6 +45,8 @@ def render(picture: Picture, least: int | None, levels: Callable[[Samples], Leve
         image = image.transpose(_UPRIGHT[picture.orientation])
     if image.mode != "RGB":
         image = image.convert("RGB")
+    # A file's reader keeps state in `info`, so a plain image takes its pixels over, uncopied.
+    image = image._new(image.im)
     image.info = {}  # Or it would be turned and converted again, if it were read again.
     return image
 
