@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SETUP := pyproject.toml setup.py clipdiet/runtime/_native.c $(wildcard native/*)
+SETUP := pyproject.toml setup.py clipdiet/runtime/_native.c $(wildcard native/*.[ch])
 
 .PHONY: demo test lint fuzz board
 

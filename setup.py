@@ -1,15 +1,20 @@
-"""The C search kernel. It is optional: without a compiler, the NumPy reference serves."""
+"""The C library: its sources, for kits, and its search kernel.
+
+The kernel is optional: without a compiler, the NumPy reference serves.
+"""
 
 import os
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 SEARCH = ["bytes", "checksum", "codebook", "search", "shortlist", "threads"]
 KERNELS = ["kernel_portable", "kernel_avx2", "kernel_neon"]
 
 setup(
+    packages=[*find_packages(include=["clipdiet*"]), "clipdiet.native"],
+    package_dir={"clipdiet": "clipdiet", "clipdiet.native": "native"},
     ext_modules=[
         Extension(
             "clipdiet.runtime._native",

@@ -1,4 +1,5 @@
-/* Status messages, checked allocation, and checked reading of bytes that may be damaged. */
+/* Status messages, vectors, checked allocation, and checked reading of bytes that may be damaged.
+ */
 #include "internal.h"
 
 const char *cd_message(cd_status status) {
@@ -12,6 +13,8 @@ const char *cd_message(cd_status status) {
     case CD_EXISTS: return "the folder already holds something";
     case CD_MEMORY: return "out of memory";
     case CD_LENGTH: return "a vector is too long or too short for the codebook: normalise it";
+    case CD_RUNTIME: return "the runtime failed";
+    case CD_MISMATCH: return "the results are not those of the golden vectors";
     }
     return "unknown status";
 }
@@ -29,6 +32,22 @@ bool cd_finite(const float *values, size_t count) {
     int finite = 1; /* An int, since compilers do not vectorize a loop over a bool. */
     for (size_t i = 0; i < count; i++) finite &= fabsf(values[i]) < 1e19f;
     return finite;
+}
+
+float cd_dot(const float *a, const float *b, size_t count) {
+    float lanes[8] = {0}, sum = 0; /* Separate sums, which the compiler may keep in one register. */
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8)
+        for (int lane = 0; lane < 8; lane++) lanes[lane] += a[i + lane] * b[i + lane];
+    for (; i < count; i++) sum += a[i] * b[i];
+    for (int lane = 0; lane < 8; lane++) sum += lanes[lane];
+    return sum;
+}
+
+void cd_normalise(float *vector, size_t count) {
+    double squares = 0;
+    for (size_t i = 0; i < count; i++) squares += (double)vector[i] * vector[i];
+    for (size_t i = 0; squares && i < count; i++) vector[i] /= (float)sqrt(squares);
 }
 
 void *cd_allocate(uint64_t count, uint64_t item_size) {

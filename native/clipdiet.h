@@ -1,5 +1,7 @@
 /* clipdiet in C99: all that an app needs around the two towers. See docs/c-library.md.
  *
+ * clipdiet_app.h has fewer and larger calls, which most apps will prefer.
+ *
  * Compile every .c file beside this header, and link with -lm -lpthread. The files that it reads
  * are little-endian, as every supported CPU is.
  */
@@ -22,7 +24,9 @@ typedef enum {
     CD_MODEL,   /* the index holds vectors of another space or image tower */
     CD_EXISTS,  /* the folder for a new index already holds something */
     CD_MEMORY,
-    CD_LENGTH /* a vector is much longer or shorter than those that the codebook was trained on */
+    CD_LENGTH,  /* a vector is much longer or shorter than those that the codebook was trained on */
+    CD_RUNTIME, /* onnxruntime, or whichever runtime was given, has failed */
+    CD_MISMATCH /* this device does not give the golden vectors */
 } cd_status;
 
 const char *cd_message(cd_status status);
@@ -85,6 +89,9 @@ cd_status cd_encode(const cd_codebook *codebook, const float *vector, size_t dim
 
 typedef struct cd_index cd_index;
 
+/* The largest k of a search. */
+#define CD_MOST_HITS 1000000
+
 /* `origin.space` and `image.fingerprint` of manifest.json. Wherever one is taken, NULL skips the
  * check. */
 typedef struct {
@@ -107,6 +114,8 @@ cd_status cd_index_create(const char *folder, const cd_codebook *codebook, const
 cd_status cd_index_open(const char *folder, cd_index **index);
 void cd_index_close(cd_index *index);
 cd_status cd_index_count(cd_index *index, uint64_t *count);
+/* All ids, rising, in memory that the caller gives to free(). */
+cd_status cd_index_ids(cd_index *index, int64_t **ids, size_t *count);
 
 /* Add or replace vectors [count, dim]. The change is whole, and on disk when it returns. */
 cd_status cd_index_add(cd_index *index, const int64_t *ids, const float *vectors, size_t count,
@@ -114,6 +123,9 @@ cd_status cd_index_add(cd_index *index, const int64_t *ids, const float *vectors
 
 /* Ids that are not in the index are passed over. */
 cd_status cd_index_remove(cd_index *index, const int64_t *ids, size_t count);
+
+/* Rewrite the files that still hold the codes of removed items. */
+cd_status cd_index_compact(cd_index *index);
 
 /* Fills scores and ids [count, k], best first. Empty places get -INFINITY and -1. `options` may be
  * NULL. */

@@ -1,4 +1,4 @@
-/* Read a codebook, and encode vectors with it. */
+/* Read a codebook, and encode and decode vectors with it. */
 #include "internal.h"
 
 static bool take_layer(cd_sections *transforms, cd_sections *centroids, const uint8_t *sizes,
@@ -168,6 +168,33 @@ static void follow_trellis(const cd_layer *layer, const float *rest, uint8_t *co
         code[j] = best[j][cd_negative(before[j][state])][state & 1];
 }
 
+void cd_codebook_mean(const cd_codebook *book, float *mean) {
+    const int16_t *row = book->decoder + (size_t)book->axes * book->dim;
+    for (size_t i = 0; i < book->dim; i++) mean[i] = row[i] * book->decoder_scales[book->axes];
+}
+
+/* Add one centroid of subspace j to a vector. */
+static void add_centroid(const cd_codebook *book, const cd_layer *layer, uint32_t j, uint8_t chosen,
+                         float sign, float *vector) {
+    for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++) {
+        const int16_t *row = book->decoder + (size_t)layer->axes[slot] * book->dim;
+        float weight = sign * (float)(layer->centroids[(size_t)slot * layer->size + chosen] - 128) *
+                       layer->steps[slot] * book->decoder_scales[layer->axes[slot]];
+        for (size_t i = 0; i < book->dim; i++) vector[i] += weight * row[i];
+    }
+}
+
+void cd_decode(const cd_codebook *book, const uint8_t *code, float *vector) {
+    cd_codebook_mean(book, vector);
+    for (uint32_t j = 0; j < book->scan.subspaces; j++)
+        add_centroid(book, &book->scan, j, code[j / 2] >> 4 * (j % 2) & 15, 1, vector);
+    code += cd_scan_bytes(book);
+    for (uint32_t j = 0, state = 0; j < book->fine.subspaces; state = state << 1 | code[j++] >> 7) {
+        float sign = book->fine.trellis && cd_negative(state) ? -1 : 1;
+        add_centroid(book, &book->fine, j, code[j], sign, vector);
+    }
+}
+
 cd_status cd_encode(const cd_codebook *book, const float *vector, size_t dim, uint8_t *code) {
     return cd_encode_by(book, book, vector, dim, code);
 }
@@ -181,9 +208,8 @@ cd_status cd_encode_by(const cd_codebook *first, const cd_codebook *book, const 
     float *centred = cd_allocate(dim + book->axes, sizeof(float));
     if (!centred) return CD_MEMORY;
     float *rest = centred + dim;
-    const int16_t *mean = book->decoder + book->axes * dim;
-    for (size_t i = 0; i < dim; i++)
-        centred[i] = vector[i] - mean[i] * book->decoder_scales[book->axes];
+    cd_codebook_mean(book, centred);
+    for (size_t i = 0; i < dim; i++) centred[i] = vector[i] - centred[i];
     for (size_t axis = 0; axis < book->axes; axis++) {
         const int16_t *row = book->encoder + axis * dim;
         float lanes[8] = {0},

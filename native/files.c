@@ -9,12 +9,19 @@
 #include <unistd.h>
 
 cd_status cd_path(char path[CD_PATH], const char *folder, const char *name) {
-    int length = snprintf(path, CD_PATH, "%s/%s", folder, name);
+    int length = snprintf(path, CD_PATH, "%s%s%s", folder ? folder : "", folder ? "/" : "", name);
     return length >= 0 && length < CD_PATH ? CD_OK : CD_INVALID;
 }
 
-/* Closing must not overwrite the errno of what failed before it. */
-static cd_status finish(int descriptor, cd_status status) {
+bool cd_holds(const char *folder, const char *name) {
+    char path[CD_PATH];
+    int cause = errno;
+    bool there = !cd_path(path, folder, name) && !access(path, F_OK);
+    errno = cause;
+    return there;
+}
+
+cd_status cd_close(int descriptor, cd_status status) {
     int cause = errno;
     close(descriptor);
     errno = cause;
@@ -25,9 +32,10 @@ static cd_status open_file(const char *folder, const char *name, int *descriptor
     char path[CD_PATH];
     struct stat facts;
     CD_TRY(cd_path(path, folder, name));
-    if ((*descriptor = open(path, O_RDONLY | O_CLOEXEC)) < 0) return CD_IO;
-    if (fstat(*descriptor, &facts)) return finish(*descriptor, CD_IO);
-    if ((uint64_t)facts.st_size > SIZE_MAX / 2) return finish(*descriptor, CD_MEMORY);
+    /* Without O_NONBLOCK, a pipe in a file's place would wait for its writer. */
+    if ((*descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)) < 0) return CD_IO;
+    if (fstat(*descriptor, &facts)) return cd_close(*descriptor, CD_IO);
+    if ((uint64_t)facts.st_size > SIZE_MAX / 2) return cd_close(*descriptor, CD_MEMORY);
     *size = (size_t)facts.st_size;
     return CD_OK;
 }
@@ -37,7 +45,7 @@ cd_status cd_read_file(const char *folder, const char *name, cd_bytes *bytes) {
     size_t size;
     *bytes = (cd_bytes){0};
     CD_TRY(open_file(folder, name, &descriptor, &size));
-    if (!(bytes->data = cd_allocate_aligned(size))) return finish(descriptor, CD_MEMORY);
+    if (!(bytes->data = cd_allocate_aligned(size))) return cd_close(descriptor, CD_MEMORY);
     while (bytes->size < size) {
         ssize_t got = read(descriptor, bytes->data + bytes->size, size - bytes->size);
         if (got == 0) break;
@@ -45,10 +53,10 @@ cd_status cd_read_file(const char *folder, const char *name, cd_bytes *bytes) {
         else if (errno != EINTR) {
             free(bytes->data);
             *bytes = (cd_bytes){0};
-            return finish(descriptor, CD_IO);
+            return cd_close(descriptor, CD_IO);
         }
     }
-    return finish(descriptor, CD_OK);
+    return cd_close(descriptor, CD_OK);
 }
 
 cd_status cd_map_file(const char *folder, const char *name, cd_bytes *bytes) {
@@ -56,11 +64,11 @@ cd_status cd_map_file(const char *folder, const char *name, cd_bytes *bytes) {
     size_t size;
     *bytes = (cd_bytes){0};
     CD_TRY(open_file(folder, name, &descriptor, &size));
-    if (size == 0) return finish(descriptor, CD_DAMAGED);
+    if (size == 0) return cd_close(descriptor, CD_DAMAGED);
     void *data = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
-    if (data == MAP_FAILED) return finish(descriptor, CD_IO);
+    if (data == MAP_FAILED) return cd_close(descriptor, CD_IO);
     *bytes = (cd_bytes){data, size};
-    return finish(descriptor, CD_OK);
+    return cd_close(descriptor, CD_OK);
 }
 
 void cd_unmap(cd_bytes bytes) {
@@ -86,7 +94,7 @@ cd_status cd_sync(int descriptor) {
 
 cd_status cd_sync_folder(const char *folder) {
     int descriptor = open(folder, O_RDONLY | O_CLOEXEC);
-    return descriptor < 0 ? CD_IO : finish(descriptor, cd_sync(descriptor));
+    return descriptor < 0 ? CD_IO : cd_close(descriptor, cd_sync(descriptor));
 }
 
 cd_status cd_replace_file(const char *folder, const char *name, cd_bytes bytes) {
@@ -97,7 +105,7 @@ cd_status cd_replace_file(const char *folder, const char *name, cd_bytes bytes) 
     int descriptor = open(partial, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
     if (descriptor < 0) return CD_IO;
     cd_status status = cd_write_at(descriptor, bytes.data, bytes.size, 0);
-    status = finish(descriptor, status ? status : cd_sync(descriptor));
+    status = cd_close(descriptor, status ? status : cd_sync(descriptor));
     if (status == CD_OK && rename(partial, path) == 0) return cd_sync_folder(folder);
     int cause = errno;
     unlink(partial);

@@ -77,6 +77,19 @@ cd_status cd_index_refresh(cd_index *index);
 cd_status cd_index_refresh_and_verify(cd_index *index);
 cd_status cd_index_check_model(const cd_index *index, const cd_model *model, bool image_tower_too);
 
+/* ---- index_items.c: these two see the index as it was at the last refresh ---- */
+
+uint64_t cd_index_live(cd_index *index);
+/* The vector that the code of a live id stands for. */
+cd_status cd_index_decode(cd_index *index, int64_t id, float *vector);
+
+/* ---- index_write.c ---- */
+
+/* As cd_index_add, for codes [count, code bytes] of the index's newest codebook. Without
+ * `codes`, the ids are removed. */
+cd_status cd_index_add_codes(cd_index *index, const int64_t *ids, const uint8_t *codes,
+                             size_t count);
+
 static inline cd_segment *cd_segment_at(cd_index *index, size_t slot) {
     return slot < index->count ? &index->segments[slot] : &index->tail;
 }

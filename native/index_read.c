@@ -176,14 +176,6 @@ cd_status cd_index_refresh_and_verify(cd_index *index) {
     return CD_OK;
 }
 
-static bool holds(const char *folder, const char *name) {
-    char path[CD_PATH];
-    int cause = errno;
-    bool there = !cd_path(path, folder, name) && !access(path, F_OK);
-    errno = cause;
-    return there;
-}
-
 cd_status cd_index_open(const char *folder, cd_index **opened) {
     cd_index *index = calloc(1, sizeof *index);
     cd_status status = index ? CD_OK : CD_MEMORY;
@@ -192,7 +184,7 @@ cd_status cd_index_open(const char *folder, cd_index **opened) {
     if (!status) status = cd_index_refresh(index);
     /* A folder that has been an index, and has lost a file. */
     if (status == CD_IO && errno == ENOENT &&
-        (holds(folder, CD_JOURNAL) || holds(folder, "index.lock")))
+        (cd_holds(folder, CD_JOURNAL) || cd_holds(folder, "index.lock")))
         status = CD_DAMAGED;
     if (status) cd_index_close(index);
     *opened = status ? NULL : index;
@@ -207,14 +199,6 @@ void cd_index_close(cd_index *index) {
     cd_codebook_close(index->codebook);
     free(index->folder);
     free(index);
-}
-
-cd_status cd_index_count(cd_index *index, uint64_t *count) {
-    CD_TRY(cd_index_refresh(index));
-    *count = 0;
-    for (size_t slot = 0; slot <= index->count; slot++)
-        *count += cd_segment_at(index, slot)->part.count - cd_segment_at(index, slot)->dead_count;
-    return CD_OK;
 }
 
 cd_status cd_index_check_model(const cd_index *index, const cd_model *model, bool image_tower_too) {

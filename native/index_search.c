@@ -86,7 +86,8 @@ static void merge(float *scores, int64_t *ids, const float *more, const int64_t 
 cd_status cd_index_search(cd_index *index, const float *queries, size_t count, size_t dim, size_t k,
                           const cd_search_options *given, float *scores, int64_t *ids) {
     cd_search_options options = given ? *given : (cd_search_options){0};
-    if (dim != index->codebook->dim || k > 1000000 || !(options.probe >= 0 && options.probe <= 1))
+    if (dim != index->codebook->dim || k > CD_MOST_HITS ||
+        !(options.probe >= 0 && options.probe <= 1))
         return CD_INVALID;
     CD_TRY(cd_index_refresh_and_verify(index));
     CD_TRY(cd_index_check_model(index, options.model, false));

@@ -79,18 +79,22 @@ static bool merges(const cd_segment *segment, uint64_t size) {
     return 4 * (uint64_t)segment->dead_count > rows || (rows < LARGE && rows <= 2 * size);
 }
 
-/* Write the live rows of the segments marked in `merged`, with `added`, as segment `number`. */
-static cd_status write_segment(cd_index *index, const bool *merged, const cd_item *added,
+/* Write `added` and the live rows of the segments marked in `merged` as segment `number`. Only
+ * those of its generation go into it, and they are then no longer marked. */
+static cd_status write_segment(cd_index *index, bool *merged, const cd_item *added,
                                size_t added_count, uint64_t number) {
     size_t count = added_count, scan_bytes = cd_scan_bytes(index->codebook);
     for (size_t slot = 0; slot <= index->count; slot++)
         count += merged[slot] ? cd_segment_at(index, slot)->part.count : 0;
     cd_item *items = cd_allocate(count, sizeof *items);
     if (!items) return CD_MEMORY;
-    memcpy(items, added, (count = added_count) * sizeof *items);
+    for (count = 0; count < added_count; count++) items[count] = added[count];
     for (size_t slot = 0; slot <= index->count; slot++) {
-        const cd_part *part = &cd_segment_at(index, slot)->part;
-        for (uint32_t position = 0; merged[slot] && position < part->count; position++) {
+        const cd_segment *segment = cd_segment_at(index, slot);
+        const cd_part *part = &segment->part;
+        if (!merged[slot] || CD_GENERATION(segment->number) != CD_GENERATION(number)) continue;
+        merged[slot] = false;
+        for (uint32_t position = 0; position < part->count; position++) {
             uint32_t row = cd_row_at(part, position);
             if (cd_bit(part->dead, row)) continue;
             const uint8_t *fine = part->fine + (size_t)row * index->codebook->fine.subspaces;
@@ -117,10 +121,16 @@ static cd_status write_dead(const cd_index *index, const cd_segment *segment, ui
     return cd_replace_file(index->folder, name, (cd_bytes){segment->killed, size + 8});
 }
 
-/* Commit `items` by writing a segment and an empty journal. The caller gives `journal` room for one
- * more segment than there is now, and sets `merged` all false. */
-static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count, uint8_t *journal,
-                            bool *merged) {
+static uint8_t *list_segment(uint8_t *listed, uint64_t number, uint64_t dead_number) {
+    put64(listed, number);
+    put64(listed + 8, dead_number);
+    return listed + CD_LISTED;
+}
+
+/* Commit `items` by writing segments and an empty journal. `purge` drops all dead rows. The caller
+ * gives `journal` room for one more segment than there is now, and sets `merged` all false. */
+static cd_status write_checkpoint(cd_index *index, const cd_item *items, size_t count, bool purge,
+                                  uint8_t *journal, bool *merged) {
     uint64_t number = cd_u64(index->journal.data + 16) + 1, size = 0;
     for (size_t i = 0; i < count; i++) {
         size += items[i].scan != NULL;
@@ -131,24 +141,30 @@ static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count,
     for (size_t slot = index->count + 1; slot--;) {
         cd_segment *segment = cd_segment_at(index, slot);
         bool alike = segment->codebook == index->tail.codebook;
-        if (!(merged[slot] = slot == index->count || (alike && merges(segment, size)))) continue;
+        merged[slot] = slot == index->count || (alike && merges(segment, size)) ||
+                       (purge && segment->dead_count);
+        if (!merged[slot]) continue;
         CD_TRY(cd_segment_verify(segment)); /* Again: a fresh checksum must not hide damage. */
-        size += segment->part.count - segment->dead_count;
+        if (alike) size += segment->part.count - segment->dead_count;
     }
     uint8_t *first = journal + CD_HEADER + CD_IDENTITY, *listed = first;
     for (size_t slot = 0; slot < index->count; slot++) {
         const cd_segment *segment = &index->segments[slot];
         if (merged[slot]) continue;
         if (segment->killed) CD_TRY(write_dead(index, segment, number));
-        put64(listed, segment->number);
-        put64(listed + 8, segment->killed ? number : segment->dead_number);
-        listed += CD_LISTED;
+        listed =
+            list_segment(listed, segment->number, segment->killed ? number : segment->dead_number);
+    }
+    for (size_t slot = 0; slot < index->count; slot++) { /* Each earlier generation apart. */
+        const cd_segment *segment = &index->segments[slot];
+        uint64_t age = CD_GENERATION(number) - CD_GENERATION(segment->number);
+        if (!merged[slot] || !age || segment->dead_count == segment->part.count) continue;
+        CD_TRY(write_segment(index, merged, NULL, 0, number - (age << 48)));
+        listed = list_segment(listed, number - (age << 48), 0);
     }
     if (size) {
         CD_TRY(write_segment(index, merged, items, count, number));
-        put64(listed, number);
-        put64(listed + 8, 0);
-        listed += CD_LISTED;
+        listed = list_segment(listed, number, 0);
     }
     memcpy(journal, index->journal.data, CD_HEADER + CD_IDENTITY);
     put32(first - 4, (uint32_t)((listed - first) / CD_LISTED));
@@ -178,8 +194,29 @@ static void sweep(cd_index *index) {
 /* Mark the journal in memory as stale, so that the next call reads the file again. */
 static void forget(cd_index *index) { index->journal.data[0] = 0; }
 
-static cd_status change_locked(cd_index *index, cd_item *items, size_t count,
-                               const cd_model *model) {
+static size_t entries_start(const cd_index *index) {
+    return CD_HEADER + CD_IDENTITY + index->count * CD_LISTED;
+}
+
+static cd_status checkpoint(cd_index *index, const cd_item *items, size_t count, bool purge) {
+    uint8_t *journal = malloc(entries_start(index) + CD_LISTED);
+    bool *merged = calloc(index->count + 1, sizeof *merged);
+    cd_status status = journal && merged
+                           ? write_checkpoint(index, items, count, purge, journal, merged)
+                           : CD_MEMORY;
+    int cause = errno;
+    free(journal);
+    free(merged);
+    uint64_t before = cd_u64(index->journal.data + 16);
+    forget(index);
+    /* If the new journal took its place but was not synced, a power cut may bring back the old. */
+    if (cd_index_refresh(index) == CD_OK && (!status || cd_u64(index->journal.data + 16) == before))
+        sweep(index);
+    errno = cause;
+    return status;
+}
+
+static cd_status commit(cd_index *index, cd_item *items, size_t count, const cd_model *model) {
     CD_TRY(cd_index_check_model(index, model, true));
     size_t kept = 0;
     for (size_t i = 0; i < count; i++) {
@@ -191,71 +228,77 @@ static cd_status change_locked(cd_index *index, cd_item *items, size_t count,
     if (!kept) return CD_OK;
 
     bool names = model && !index->journal.data[CD_HEADER];
-    size_t listed = CD_HEADER + CD_IDENTITY + index->count * CD_LISTED;
-    size_t entries = (index->journal.size - listed) / (CD_ENTRY + cd_code_bytes(index->codebook));
+    size_t entries =
+        (index->journal.size - entries_start(index)) / (CD_ENTRY + cd_code_bytes(index->codebook));
     if (!names && entries + kept <= CD_MOST_ENTRIES) return append(index, items, kept);
     if (names) CD_TRY(name_model(index->journal.data + CD_HEADER, model));
-    uint8_t *journal = malloc(listed + CD_LISTED);
-    bool *merged = calloc(index->count + 1, sizeof *merged);
-    cd_status status =
-        journal && merged ? checkpoint(index, items, kept, journal, merged) : CD_MEMORY;
-    int cause = errno;
-    free(journal);
-    free(merged);
-    uint64_t before = cd_u64(index->journal.data + 16);
-    forget(index);
-    /* If the new journal took its place but was not synced, a power cut may bring back the old one.
-     */
-    if (cd_index_refresh(index) == CD_OK && (!status || cd_u64(index->journal.data + 16) == before))
-        sweep(index);
-    errno = cause;
-    return status;
+    return checkpoint(index, items, kept, false);
 }
 
-/* Vectors are coded under the lock, since another writer may have updated the codebook. */
-static cd_status encode_and_change(cd_index *index, const int64_t *ids, const float *vectors,
-                                   size_t count, size_t dim, const cd_model *model) {
-    CD_TRY(cd_index_refresh_and_verify(index));
-    size_t code_bytes = cd_code_bytes(index->codebook);
-    uint8_t *codes = cd_allocate(vectors ? count : 0, code_bytes);
+/* Give `ids` their codes, or remove them if `codes` is NULL. */
+static cd_status set_codes(cd_index *index, const int64_t *ids, const uint8_t *codes, size_t count,
+                           const cd_model *model) {
     cd_item *items = cd_allocate(count, sizeof *items);
-    cd_status status = codes && items ? CD_OK : CD_MEMORY;
-    for (size_t i = 0; i < count && !status; i++) {
-        uint8_t *code = vectors ? codes + i * code_bytes : NULL;
-        if (code)
-            status =
-                cd_encode_by(index->codebook, index->tail.codebook, vectors + i * dim, dim, code);
+    if (!items) return CD_MEMORY;
+    for (size_t i = 0; i < count; i++) {
+        const uint8_t *code = codes ? codes + i * cd_code_bytes(index->codebook) : NULL;
         items[i] =
             (cd_item){ids[i], i, code, code ? code + cd_scan_bytes(index->codebook) : NULL, 1};
     }
-    size_t distinct = status ? 0 : cd_sort_items(items, count);
-    if (!status && vectors && count && (distinct < count || items[0].id < 0)) status = CD_INVALID;
-    if (!status) status = change_locked(index, items, distinct, model);
+    size_t distinct = cd_sort_items(items, count);
+    bool invalid = codes && count && (distinct < count || items[0].id < 0);
+    cd_status status = invalid ? CD_INVALID : commit(index, items, distinct, model);
     free(items);
-    free(codes);
     return status;
 }
 
-static cd_status change(cd_index *index, const int64_t *ids, const float *vectors, size_t count,
-                        size_t dim, const cd_model *model) {
+/* Wait to be the only writer, and catch up with the last. The caller calls `unlock` in any case. */
+static cd_status lock(cd_index *index, int *descriptor) {
     char path[CD_PATH];
+    *descriptor = -1;
     CD_TRY(cd_path(path, index->folder, "index.lock"));
-    int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (lock < 0) return CD_IO;
-    cd_status status = CD_OK;
-    while (!status && flock(lock, LOCK_EX)) status = errno == EINTR ? CD_OK : CD_IO;
-    if (!status) status = encode_and_change(index, ids, vectors, count, dim, model);
-    close(lock);
-    return status;
+    if ((*descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) < 0) return CD_IO;
+    while (flock(*descriptor, LOCK_EX))
+        if (errno != EINTR) return CD_IO;
+    return cd_index_refresh_and_verify(index);
 }
 
+static cd_status unlock(int descriptor, cd_status status) {
+    return descriptor < 0 ? status : cd_close(descriptor, status);
+}
+
+/* Vectors are coded under the lock, since another writer may have updated the codebook. */
 cd_status cd_index_add(cd_index *index, const int64_t *ids, const float *vectors, size_t count,
                        size_t dim, const cd_model *model) {
-    return count && !vectors ? CD_INVALID : change(index, ids, vectors, count, dim, model);
+    if (count && !vectors) return CD_INVALID;
+    size_t code_bytes = cd_code_bytes(index->codebook);
+    uint8_t *codes = cd_allocate(count, code_bytes);
+    if (!codes) return CD_MEMORY;
+    int held;
+    cd_status status = lock(index, &held);
+    for (size_t i = 0; i < count && !status; i++)
+        status = cd_encode_by(index->codebook, index->tail.codebook, vectors + i * dim, dim,
+                              codes + i * code_bytes);
+    if (!status) status = set_codes(index, ids, codes, count, model);
+    free(codes);
+    return unlock(held, status);
+}
+
+cd_status cd_index_add_codes(cd_index *index, const int64_t *ids, const uint8_t *codes,
+                             size_t count) {
+    int held;
+    cd_status status = lock(index, &held);
+    return unlock(held, status ? status : set_codes(index, ids, codes, count, NULL));
 }
 
 cd_status cd_index_remove(cd_index *index, const int64_t *ids, size_t count) {
-    return change(index, ids, NULL, count, 0, NULL);
+    return cd_index_add_codes(index, ids, NULL, count);
+}
+
+cd_status cd_index_compact(cd_index *index) {
+    int held;
+    cd_status status = lock(index, &held);
+    return unlock(held, status ? status : checkpoint(index, NULL, 0, true));
 }
 
 /* The folder may be new, empty, or hold what a creation with this codebook left when it was
@@ -290,8 +333,8 @@ cd_status cd_index_create(const char *folder, const cd_codebook *codebook, const
     CD_TRY(cd_path(parent, folder, ".."));
     if (mkdir(folder, 0777) && errno != EEXIST) return CD_IO;
     /* A lock on the folder itself keeps two creations apart, and leaves no file in a stranger's. */
-    int lock = open(folder, O_RDONLY | O_CLOEXEC);
-    cd_status status = lock < 0 || flock(lock, LOCK_EX) ? CD_IO : check_vacant(folder, codebook);
+    int held = open(folder, O_RDONLY | O_CLOEXEC);
+    cd_status status = held < 0 || flock(held, LOCK_EX) ? CD_IO : check_vacant(folder, codebook);
     gettimeofday(&now, NULL);
     if (!status) status = cd_replace_file(folder, "codebook.u8", codebook->centroids);
     if (!status) status = cd_replace_file(folder, "codebook.bin", codebook->transforms);
@@ -299,6 +342,6 @@ cd_status cd_index_create(const char *folder, const cd_codebook *codebook, const
         status = write_journal(folder, (cd_bytes){journal, sizeof journal},
                                cd_crc32(0, &now, sizeof now));
     if (!status) status = cd_sync_folder(parent);
-    if (lock >= 0) close(lock);
-    return status ? status : cd_index_open(folder, index);
+    CD_TRY(unlock(held, status));
+    return cd_index_open(folder, index);
 }

@@ -25,6 +25,7 @@
 #define CD_MOST_SCAN_BYTES 16
 #define CD_MOST_CODE_BYTES 256
 #define CD_MOST_DIMS 8192
+#define CD_MOST_SIDE (1 << 20) /* of a picture */
 #define CD_PATH 4096
 
 #define CD_TRY(call)                                                                               \
@@ -69,6 +70,9 @@ typedef struct {
 
 const void *cd_take(cd_sections *sections, uint64_t count, uint64_t item_size);
 bool cd_finite(const float *values, size_t count);
+float cd_dot(const float *a, const float *b, size_t count);
+/* Scale to length 1, unless it is all zeros. */
+void cd_normalise(float *vector, size_t count);
 /* As malloc, but checked for overflow and never of size zero. */
 void *cd_allocate(uint64_t count, uint64_t item_size);
 /* As malloc, but on a cache line where the system has a call for that. */
@@ -84,7 +88,12 @@ bool cd_sealed(cd_bytes bytes);
 
 /* ---- files.c ---- */
 
+/* Wherever `folder` is NULL, `name` is a whole path. */
 cd_status cd_path(char path[CD_PATH], const char *folder, const char *name);
+/* Whether there is such a file. It leaves errno as it was. */
+bool cd_holds(const char *folder, const char *name);
+/* Close a file and return `status`, without overwriting the errno of what failed before. */
+cd_status cd_close(int descriptor, cd_status status);
 cd_status cd_read_file(const char *folder, const char *name, cd_bytes *bytes);
 cd_status cd_map_file(const char *folder, const char *name, cd_bytes *bytes);
 void cd_unmap(cd_bytes bytes);
@@ -93,6 +102,19 @@ cd_status cd_sync(int descriptor);
 cd_status cd_sync_folder(const char *folder);
 /* Write aside, sync, rename. */
 cd_status cd_replace_file(const char *folder, const char *name, cd_bytes bytes);
+
+/* ---- resize.c ---- */
+
+typedef void (*cd_to_rgb)(const uint8_t *row, size_t width, uint8_t *rgb);
+
+typedef struct {
+    const uint8_t *pixels;
+    int width, height;
+    size_t stride, step; /* bytes between rows, and between the RGB pixels of one */
+    cd_to_rgb convert;   /* NULL if the rows are RGB already */
+} cd_rows;
+
+cd_status cd_resize_rows(cd_filter filter, cd_rows rows, uint8_t *out, int size);
 
 /* ---- codebook.c ---- */
 
@@ -119,6 +141,10 @@ cd_status cd_codebook_parse(cd_bytes centroids, cd_bytes transforms, cd_codebook
 /* As cd_encode, by a codebook that may be a later generation of `first`, whose lengths count. */
 cd_status cd_encode_by(const cd_codebook *first, const cd_codebook *codebook, const float *vector,
                        size_t dim, uint8_t *code);
+
+/* The mean of the vectors that it was trained on, and the vector that a code stands for. */
+void cd_codebook_mean(const cd_codebook *codebook, float *mean);
+void cd_decode(const cd_codebook *codebook, const uint8_t *code, float *vector);
 
 static inline size_t cd_scan_bytes(const cd_codebook *codebook) {
     return codebook->scan.subspaces / 2;

@@ -2,7 +2,6 @@
 #include "internal.h"
 
 #define FRACTION 22 /* bits of a weight */
-#define MOST_SIDE (1 << 20)
 
 typedef struct {
     int *first, *count, taps;
@@ -61,21 +60,28 @@ cd_status cd_resize(const uint8_t *pixels, int width, int height, size_t stride,
 cd_status cd_resize_with(cd_filter kind, const uint8_t *pixels, int width, int height,
                          size_t stride, int channels, uint8_t *out, int size) {
     if (kind != CD_BICUBIC && kind != CD_BILINEAR) return CD_INVALID;
-    if (width < 1 || height < 1 || size < 1 || width > MOST_SIDE || height > MOST_SIDE ||
+    if (width < 1 || height < 1 || size < 1 || width > CD_MOST_SIDE || height > CD_MOST_SIDE ||
         size > 4096)
         return CD_INVALID;
     if ((channels != 3 && channels != 4) || stride < (size_t)width * channels) return CD_INVALID;
+    return cd_resize_rows(kind, (cd_rows){pixels, width, height, stride, (size_t)channels, NULL},
+                          out, size);
+}
+
+cd_status cd_resize_rows(cd_filter kind, cd_rows rows, uint8_t *out, int size) {
     filter across = {0}, down = {0};
     size_t row = 3 * (size_t)size;
-    uint8_t *narrow = cd_allocate(height, row);
-    bool ready = narrow && make_filter(kind, width, size, &across) &&
-                 make_filter(kind, height, size, &down);
-    for (int y = 0; ready && y < height; y++)
-        for (int x = 0; x < size; x++)
-            apply(&across, x, pixels + y * stride, channels, narrow + y * row + 3 * x);
+    uint8_t *narrow = cd_allocate(rows.height, row), *rgb = cd_allocate(rows.width, 3);
+    bool ready = narrow && rgb && make_filter(kind, rows.width, size, &across) &&
+                 make_filter(kind, rows.height, size, &down);
+    for (int y = 0; ready && y < rows.height; y++) {
+        const uint8_t *line = rows.pixels + y * rows.stride;
+        if (rows.convert) rows.convert(line, (size_t)rows.width, rgb), line = rgb;
+        for (int x = 0; x < size; x++) apply(&across, x, line, rows.step, narrow + y * row + 3 * x);
+    }
     for (int y = 0; ready && y < size; y++)
         for (int x = 0; x < size; x++) apply(&down, y, narrow + 3 * x, row, out + y * row + 3 * x);
-    void *held[] = {narrow, across.first, across.weights, down.first, down.weights};
+    void *held[] = {narrow, rgb, across.first, across.weights, down.first, down.weights};
     for (size_t i = 0; i < sizeof held / sizeof *held; i++) free(held[i]);
     return ready ? CD_OK : CD_MEMORY;
 }

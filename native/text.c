@@ -157,10 +157,6 @@ cd_status cd_text_inputs(const cd_text *text, const char *utf8, int8_t *tokens, 
 }
 
 void cd_unit_vector(const uint8_t *embedding, size_t dim, int zero_point, float *vector) {
-    double squares = 0;
-    for (size_t i = 0; i < dim; i++) {
-        vector[i] = (float)(embedding[i] - zero_point);
-        squares += vector[i] * vector[i];
-    }
-    for (size_t i = 0; squares && i < dim; i++) vector[i] /= (float)sqrt(squares);
+    for (size_t i = 0; i < dim; i++) vector[i] = (float)(embedding[i] - zero_point);
+    cd_normalise(vector, dim);
 }

@@ -23,6 +23,7 @@ from clipdiet.storage import StrPath, describe, read_text
 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 _SHIPPED = Path(__file__).with_name("profiles")
+_BY_FORMAT = {"onnx": "x86", "tflite": "android-cpu", "coreml": "apple-neural-engine"}
 Positive = Annotated[float, Field(gt=0)]
 Word = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
 
@@ -137,3 +138,10 @@ def load_profile(device: StrPath | Profile) -> Profile:
         raise InputError(
             f"{path}: {describe(error)}. {_SHIPPED / 'ethos-u55.toml'} shows a whole profile."
         ) from error
+
+
+def measured_fields(kind: Format) -> dict[str, Any]:
+    """The fields that a measured device's profile takes from the shipped one for its format."""
+    base = load_profile(_BY_FORMAT[kind])
+    operators = {f"operators.{name}": list(listed) for name, listed in vars(base.operators).items()}
+    return {"format": kind, "source": base.source, **operators}

@@ -11,7 +11,7 @@ from typing import Any
 from clipdiet import progress
 from clipdiet.data.folders import list_folder
 from clipdiet.devices.harness import Measured, Trial, measure
-from clipdiet.devices.profile import load_profile
+from clipdiet.devices.profile import measured_fields
 from clipdiet.errors import InputError
 from clipdiet.export import golden
 from clipdiet.export.packaged import can_write_tflite
@@ -20,9 +20,6 @@ from clipdiet.runtime.bundle import Bundle
 from clipdiet.runtime.card import check_whole, format_of, read_card
 from clipdiet.runtime.index.search import CORES, kernel_name
 from clipdiet.storage import StrPath, replacing
-
-_BASE_PROFILES = {"onnx": "x86", "tflite": "android-cpu", "coreml": "apple-neural-engine"}
-"""For each back end, the profile whose operators a saved profile takes."""
 
 
 @dataclass(frozen=True)
@@ -142,13 +139,10 @@ def _profile(results: Sequence[Outcome], machine: str) -> dict[str, Any] | None:
     if not gigamacs:
         return None
     backend, accelerator = max(gigamacs, key=gigamacs.__getitem__)
-    base = load_profile(_BASE_PROFILES[backend])
     return {
         "description": f"{machine}, through {accelerator or backend}",
-        "format": backend,
-        "source": base.source,
         "gigamacs": round(gigamacs[backend, accelerator], 3),
-        **{f"operators.{kind}": list(ops) for kind, ops in vars(base.operators).items()},
+        **measured_fields(backend),
     }
 
 

@@ -9,10 +9,10 @@ from clipdiet.devices.profile import Profile, load_profile
 from clipdiet.distill.recipe import Recipe
 from clipdiet.errors import InputError, Skipped
 from clipdiet.export.bundle import check_target
+from clipdiet.export.targets import choose_formats
 from clipdiet.pipeline.export import Exported, export
 from clipdiet.runs.fidelity import FLOOR, check_floor
 from clipdiet.runs.folder import Counts
-from clipdiet.runs.formats import choose_formats
 from clipdiet.runs.inputs import prepare
 from clipdiet.runs.report import report_path
 from clipdiet.runs.train import train

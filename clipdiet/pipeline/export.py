@@ -8,18 +8,20 @@ from PIL import Image
 
 from clipdiet.data.folders import spread
 from clipdiet.devices.profile import Profile, load_profile
+from clipdiet.errors import InputError
 from clipdiet.export.bundle import Contents, check_target, record, write_bundle
 from clipdiet.export.formats import (
     ALL_FORMATS,
     default_notes,
 )
+from clipdiet.export.targets import choose_formats, fit_device
 from clipdiet.export.verify import Verification, verify
 from clipdiet.runs.fidelity import FLOOR, check_floor, measure
 from clipdiet.runs.folder import Run, open_student
 from clipdiet.runs.forgetting import BeforeAfter
-from clipdiet.runs.formats import choose_formats, fit_device
 from clipdiet.runs.report import report_path, write_report
 from clipdiet.runtime.bundle import Bundle, Figures, Finding, Format
+from clipdiet.runtime.card import format_of
 from clipdiet.storage import StrPath, replacing_folder, restore
 
 _VERIFIED_PHOTOS, _VERIFIED_TEXTS = 16, 32
@@ -58,6 +60,11 @@ def export(
     `device` and, for a run, has kept a cosine of `floor` with the float student. Otherwise
     `CheckFailed` is raised, and whatever was at `output` is still there.
     """
+    if format_of(Path(source)):
+        raise InputError(
+            f"{source}: a classifier makes no bundle. Add --for to make a kit of it, or use "
+            "`clipdiet classify --classifier --export` for another format."
+        )
     profile = load_profile(device) if device else None
     kinds = choose_formats(formats, profile)
     left_out = default_notes() if formats is None and profile is None else ()

@@ -45,6 +45,12 @@ def serialize(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
+def operator_names(content: bytes) -> list[str]:
+    """The builtin operators that a file uses, and CUSTOM for any that a compiler has made."""
+    codes = schema.ModelT.InitFromPackedBuf(content).operatorCodes
+    return sorted({_BUILTINS[code.builtinCode] for code in codes})
+
+
 def read(path: Path) -> ReadBack:
     return _Reader(schema.ModelT.InitFromPackedBuf(path.read_bytes())).read()
 

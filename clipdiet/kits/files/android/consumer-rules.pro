@@ -1,0 +1,2 @@
+# The native code finds these by their names.
+-keep class clipdiet.kit.** { *; }
