@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SETUP := pyproject.toml setup.py clipdiet/runtime/_native.c $(wildcard native/*.[ch])
 
-.PHONY: demo test lint fuzz board
+.PHONY: demo test lint fuzz board rknn
 
 demo: .venv/.demo
 	$(BIN)/clipdiet demo $(if $(DATA),"$(DATA)")
@@ -17,7 +17,16 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 
 fuzz: .venv/.test
-	$(BIN)/pytest tests/native -k fuzzed --fuzz-rounds 200000
+	$(BIN)/pytest tests/native tests/kits -k fuzzed --fuzz-rounds 200000
+
+# Rockchip's compiler, which needs older packages than ours. It borrows our torch, to save gigabytes.
+RKNN := .venv/rknn
+rknn: .venv/.test
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(RKNN)
+	$(BIN)/uv pip install --quiet --python $(RKNN) --no-deps "rknn-toolkit2==2.5.*"
+	$(BIN)/uv pip install --quiet --python $(RKNN) "numpy<2" "onnx<1.19" "protobuf<=4.25.4" "setuptools<80" \
+	    fast-histogram onnxruntime opencv-python-headless psutil ruamel.yaml scipy tqdm
+	realpath .venv/lib/*/site-packages > "$$(echo $(RKNN)/lib/*/site-packages)/torch.pth"
 
 # The aarch64 wheel and all that it needs, for a board with no compiler and no network.
 BOARD_PYTHON ?= 3.11

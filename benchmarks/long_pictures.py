@@ -16,6 +16,7 @@ from clipdiet.data.folders import read_folders, spread
 from clipdiet.gallery import long_pictures
 from clipdiet.gallery.gallery import Gallery
 from clipdiet.gallery.query import find_hits
+from clipdiet.gallery.scope import Scope
 from clipdiet.pipeline.index import index
 from clipdiet.teachers.load import load_model
 
@@ -54,7 +55,8 @@ def write_library(samples, folder, count, axis, gap):
 
 def recall(gallery, model, samples, homes):
     found = [
-        str(home) in [hit.path for hit in find_hits(gallery, model, text, None, 5, False)[0]]
+        str(home)
+        in [hit.path for hit in find_hits(gallery, model, text, None, 5, False, Scope())[0]]
         for sample, home in zip(samples, homes, strict=True)
         for text in sample.captions[:2]
     ]

@@ -14,6 +14,7 @@ from clipdiet.errors import Damaged, InputError
 
 ROOT = Path(__file__).parents[1]
 SANITIZE = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'native'}"]
 # Each build: its compiler and flags, and what runs it.
 BUILDS = {
     "c": (["cc", "-O2", "-DCD_PLAIN_CHECKSUM"], []),  # As a CPU without CRC instructions.
@@ -28,18 +29,40 @@ MESSAGES += ["out of memory", "length"]
 _BINARIES = tempfile.TemporaryDirectory()
 
 
+def lacking(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need(*tools):
+    if missing := [str(tool) for tool in tools if not shutil.which(tool)]:
+        lacking(", ".join(missing))
+
+
 @cache
-def program(build, source="driver.c"):
+def objects(build):
     compiler, runner = BUILDS[build]
-    if missing := [tool for tool in (compiler[0], *runner) if not shutil.which(tool)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
-    binary = Path(_BINARIES.name, f"{build}-{source}.out")
-    strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'native'}"]
-    sources = [ROOT / "tests/native" / source, *sorted((ROOT / "native").glob("*.c"))]
-    linking = ["-Wl,--wrap=fsync", "-lm", "-lpthread", "-o", binary]
-    limit = f"-DCD_MOST_ENTRIES={MOST_ENTRIES}"
-    subprocess.run([*compiler, *strict, limit, *sources, *linking], check=True)
+    need(compiler[0], *runner)
+    (folder := Path(_BINARIES.name, build)).mkdir(exist_ok=True)
+    flags = [*STRICT, "-fPIC", f"-DCD_MOST_ENTRIES={MOST_ENTRIES}", "-c"]
+    subprocess.run([*compiler, *flags, *(ROOT / "native").glob("*.c")], check=True, cwd=folder)
+    return sorted(folder.glob("*.o"))
+
+
+@cache
+def program(build, source="driver.c", flags=("-Wl,--wrap=fsync",)):
+    """Build a file of tests/native with the library. Returns the command that runs it."""
+    compiler, runner = BUILDS[build]
+    binary = Path(_BINARIES.name, f"{build}-{Path(source).name}.out")
+    inputs = [ROOT / "tests/native" / source, *objects(build), *flags, "-lm", "-lpthread"]
+    subprocess.run([*compiler, *STRICT, *inputs, "-o", binary], check=True)
     return [*runner, str(binary)]
+
+
+@cache
+def shared_library():
+    path = Path(_BINARIES.name, "libclipdiet.so")
+    subprocess.run(["cc", "-shared", *objects("c"), "-lm", "-lpthread", "-o", path], check=True)
+    return path
 
 
 class Library:
@@ -90,6 +113,12 @@ class CIndex(Library):
 
     def remove(self, ids):
         self.call("remove", len(ids), data=np.asarray(ids, "i8").tobytes())
+
+    def ids(self):
+        return np.frombuffer(self.call("ids"), "i8")
+
+    def compact(self):
+        self.call("compact")
 
     def search(self, queries, k=10, model=None, allowed=None, shortlist=0, probe=0, threads=0):
         self.use(model)

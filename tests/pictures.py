@@ -103,13 +103,14 @@ def wide_gamut(pixels):
     return quantized((linear(pixels) @ TO_BT2020.T) ** (1 / 1.8), 8), profile
 
 
-def dng(pixels, orientation=1, preview=None):
+def dng(pixels, orientation=1, preview=None, date=None):
     """A Bayer mosaic of `pixels`. A preview is stored as the sensor lies, as cameras do."""
     light, file = STORED[orientation](linear(pixels)), io.BytesIO()
     rows, columns = np.indices(light.shape[:2])
     mosaic = quantized(light[rows, columns, rows % 2 + columns % 2], 12)
     camera = [(50706, "B", 4, (1, 4, 0, 0)), (50708, "s", 0, "Test"), (274, "H", 1, orientation)]
     camera.append((50728, "2I", 3, (1,) * 6))  # The light is neutral.
+    camera += [(306, "s", 0, date)] if date else []
     sensor = [(33421, "H", 2, (2, 2)), (33422, "B", 4, (0, 1, 1, 2)), (50717, "H", 1, 4095)]
     with tifffile.TiffWriter(file) as writer:
         if preview is not None:

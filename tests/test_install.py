@@ -123,6 +123,18 @@ def test_index_and_search_work_straight_away(source, scripts, sample_photos, tmp
         assert ".[video]" in succeed(scripts / "clipdiet", "index", "good", "-o", "g", **outside)
         for command in ("devices", "bench --runs 2", "search gallery cat --html s.html", *classify):
             succeed(scripts / "clipdiet", *command.split(), **outside)
+        for kit in ("starter -o a --for android", "small -o c --for c", "parts.onnx -o p --for c"):
+            if "parts" in kit:
+                succeed(
+                    scripts / "clipdiet",
+                    "classify",
+                    "--labels=a,b",
+                    "--export=parts.onnx",
+                    **outside,
+                )
+            succeed(scripts / "clipdiet", "export", *kit.split(), **outside)
+        kit_sources = {path.name for path in (tmp_path / "c/clipdiet").rglob("*")}
+        assert kit_sources == {path.name for path in (ROOT / "native").rglob("*")}
         train = "import numpy as n, clipdiet.quant as q; q.train_codebook(n.random.rand(300, 48))"
         succeed(scripts / "python", "-c", train, **outside)
 

@@ -27,6 +27,7 @@ def film(
     matrix="ITU601",
     full_range=False,
     tags=None,
+    metadata=None,
     **options,
 ):
     """Write pictures or PyAV frames, at `rate` or each at its second of `times`.
@@ -35,6 +36,7 @@ def film(
     """
     scaler = VideoReformatter()
     with av.open(str(path), "w", options=options) as container:
+        container.metadata.update(metadata or {})
         stream = container.add_stream(codec, rate, {**_DEFAULTS.get(codec, {}), **(encoder or {})})
         context = stream.codec_context
         context.width, context.height = size

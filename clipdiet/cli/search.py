@@ -15,6 +15,13 @@ def command(
     words: Annotated[list[str] | None, Argument(help="What to look for, in English.")] = None,
     image: Annotated[Path | None, Option(help="Look for photos like this one.")] = None,
     k: Annotated[int, Option("-k", help="How many hits.")] = 10,
+    within: Annotated[
+        list[Path] | None, Option("--in", help="Only in this folder. May be given many times.")
+    ] = None,
+    after: Annotated[
+        str | None, Option(help="Only what was taken from this date on: 2024, 2024-06, 2024-06-30.")
+    ] = None,
+    before: Annotated[str | None, Option(help="Only what was taken before this date.")] = None,
     html: Annotated[Path | None, Option(help="Also write a contact sheet to this file.")] = None,
     model: Annotated[
         str | None, Option(help="Embed the query with another model of the same space.")
@@ -29,7 +36,17 @@ def command(
     text = " ".join(words) if words else None
     with running(json):
         found = search(
-            index, text, image=image, k=k, model=model, backend=backend, html=html, missing=missing
+            index,
+            text,
+            image=image,
+            k=k,
+            model=model,
+            backend=backend,
+            html=html,
+            missing=missing,
+            within=within or (),
+            after=after,
+            before=before,
         )
     if json:  # A photo has no times.
         return print_json(

@@ -74,6 +74,13 @@ class Qnn:
     soc_model: int
 
 
+@dataclass(frozen=True, config=_STRICT)
+class Rknn:
+    """The Rockchip NPU that rknn-toolkit2 compiles for, by its `target_platform`."""
+
+    platform: Word
+
+
 @dataclass(frozen=True, config=_STRICT, kw_only=True)
 class Profile:
     """What a device runs, and what it allows."""
@@ -90,11 +97,16 @@ class Profile:
     """Multiplications a second, in billions, as `clipdiet bench` measured them there."""
     vela: Vela | None = None
     qnn: Qnn | None = None
+    rknn: Rknn | None = None
 
     def __post_init__(self) -> None:
-        for compiler, needed in ((self.vela, "tflite"), (self.qnn, "onnx")):
+        for compiler, needed in ((self.vela, "tflite"), (self.qnn, "onnx"), (self.rknn, "onnx")):
             if compiler and self.format != needed:
                 raise ValueError(f"this compiler needs the format {needed}")
+
+    @property
+    def has_compiler(self) -> bool:
+        return bool(self.vela or self.qnn or self.rknn)
 
     @property
     def float_fallback(self) -> tuple[str, ...]:

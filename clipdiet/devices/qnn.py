@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +16,8 @@ from clipdiet.runtime.backends import (
     NO_FALLBACK,
     QNN,
     Accelerator,
-    Runner,
+    Feed,
+    Outputs,
     onnx_outputs,
     onnx_session,
 )
@@ -44,11 +45,16 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 @_stdout_to_stderr()
 def compile_model(
-    model: Path, profile: Profile, tower: str, output: Path, cosine: Callable[[Runner], float]
+    model: Path,
+    profile: Profile,
+    tower: str,
+    output: Path,
+    feeds: Sequence[Feed],
+    cosine: Callable[[Sequence[Outputs]], float],
 ) -> list[Finding]:
-    """Compile `model` into the folder `output`, and run it in the emulator.
+    """Compile `model` into the folder `output`, and run it on `feeds` in the emulator.
 
-    `cosine` says how well a runner agrees with the simulation.
+    `cosine` says how well the outputs for those agree with the simulation.
     """
     target = Accelerator(QNN, {key: str(value) for key, value in vars(profile.qnn).items()})
     compiled = output / model.name
@@ -63,7 +69,7 @@ def compile_model(
         return [finding("placement", "compiled", False, reason)]
     nodes = [node.op_type for node in onnx.load(compiled).graph.node]
     summary = f"{nodes.count('EPContext')} partition, with CPU fallback off"
-    lowest = cosine(Runner(onnx_outputs(session)))
+    lowest = cosine(list(map(onnx_outputs(session), feeds)))
     agreement = f"cosine {lowest:.4f} with the simulation"
     return [
         finding("placement", "compiled", nodes == ["EPContext"], summary),

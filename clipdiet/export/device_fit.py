@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from clipdiet import progress
-from clipdiet.devices import float16, qnn, vela
+from clipdiet.devices import float16, qnn, rknn, vela
 from clipdiet.devices.check import check
 from clipdiet.devices.profile import Profile
 from clipdiet.errors import CheckFailed
@@ -16,14 +16,14 @@ from clipdiet.export.formats import file_format
 from clipdiet.export.formats.ports import output_ports
 from clipdiet.quant.graph import Graph
 from clipdiet.quant.simulate import simulate_outputs
-from clipdiet.runtime.backends import Feed, Outputs, Runner
+from clipdiet.runtime.backends import Feed, Outputs
 from clipdiet.runtime.bundle import SUFFIXES, Finding
 from clipdiet.runtime.encoder import Vectors, unit
 
 
 def require_compiler(profile: Profile) -> None:
     """Raise if the profile names a compiler that is not installed."""
-    for target, compiler in ((profile.vela, vela), (profile.qnn, qnn)):
+    for target, compiler in ((profile.vela, vela), (profile.qnn, qnn), (profile.rknn, rknn)):
         if target:
             compiler.require()
 
@@ -35,7 +35,7 @@ def examine_all(
     findings: list[Finding] = []
     with TemporaryDirectory() as scratch, progress.task("Compiling", len(profiles)) as advance:
         folder = Path(scratch)
-        for kind in {profile.format for profile in profiles if profile.vela or profile.qnn}:
+        for kind in {profile.format for profile in profiles if profile.has_compiler}:
             for tower, graph in graphs.items():
                 file_format(kind).write(graph, folder / (tower + SUFFIXES[kind]))
         for number, profile in enumerate(profiles):
@@ -58,13 +58,16 @@ def examine(
     for tower, graph in graphs.items():
         model = folder / (tower + SUFFIXES[profile.format])
         yield from check(graph.topology, profile, tower, graph.wide)
-        if profile.vela or profile.qnn:
+        if profile.has_compiler:
             output.mkdir(exist_ok=True)
         if profile.vela:
             yield from vela.compile_model(model, profile, tower, output)
-        if profile.qnn:
-            cosine = partial(_lowest_cosine, graph, feeds[tower])
-            yield from qnn.compile_model(model, profile, tower, output, cosine)
+        for target, compiler in ((profile.qnn, qnn), (profile.rknn, rknn)):
+            if target:
+                cosine = partial(_lowest_cosine, graph, feeds[tower])
+                yield from compiler.compile_model(
+                    model, profile, tower, output, feeds[tower], cosine
+                )
         if profile.format == "coreml":
             replayed = _replayed_peaks(model, feeds[tower]) if model.exists() else None
             yield float16.audit(graph, feeds[tower], profile.name, tower, replayed)
@@ -76,14 +79,15 @@ def _replayed_peaks(model: Path, feeds: Sequence[Feed]) -> dict[str, float]:
     return peaks(model, feeds)
 
 
-def _lowest_cosine(graph: Graph, feeds: Sequence[Feed], run: Runner) -> float:
-    """How well a compiled file agrees with the simulation, on the worst of `feeds`."""
+def _lowest_cosine(graph: Graph, feeds: Sequence[Feed], runs: Sequence[Outputs]) -> float:
+    """How well a compiled file's `runs` agree with the simulation, on the worst of `feeds`."""
     ports = output_ports(graph).values()
 
     def joined(outputs: Outputs) -> Vectors:
         return unit(np.concatenate([port.steps(outputs[port.name]).ravel() for port in ports]))
 
-    return min(float(joined(run.run(x)) @ joined(simulate_outputs(graph, x))) for x in feeds)
+    pairs = zip(runs, feeds, strict=True)
+    return min(float(joined(run) @ joined(simulate_outputs(graph, feed))) for run, feed in pairs)
 
 
 def require_fit(

@@ -7,6 +7,7 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,8 +45,10 @@ _TO_VERSION_3 = """
 ALTER TABLE photos ADD COLUMN changed INTEGER;
 ALTER TABLE photos ADD COLUMN parts INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE photos ADD COLUMN missing INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE photos ADD COLUMN taken TEXT;
 ALTER TABLE videos ADD COLUMN damage TEXT;
 CREATE INDEX photos_by_digest ON photos (digest);
+CREATE INDEX photos_by_date ON photos (taken);
 CREATE INDEX long_photos ON photos (parts) WHERE parts;
 CREATE INDEX missing_photos ON photos (missing) WHERE missing;
 DROP TABLE IF EXISTS damaged;
@@ -80,6 +83,7 @@ class File(NamedTuple):
     path: str
     stamp: Stamp
     digest: bytes
+    taken: datetime
 
 
 class Entry(NamedTuple):
@@ -209,6 +213,15 @@ class Catalogue:
     def long_ids(self) -> NDArray[np.int64]:
         return self._ids("parts" if self.version > 2 else "0")
 
+    def taken_between(self, start: datetime, end: datetime) -> NDArray[np.int64]:
+        """The ids of the files that are known to be taken from `start` on, and before `end`."""
+        if self.version == 2:
+            return self._ids("0")
+        return self._ids("taken >= ? AND taken < ?", (str(start), str(end)))
+
+    def undated_ids(self) -> NDArray[np.int64]:
+        return self._ids("taken ISNULL" if self.version > 2 else "1")
+
     def reserve(self, parts: dict[str, int]) -> list[Entry]:
         """Unstamp each path, and make room for so many parts. A new path gets an unused id."""
         with self._db:
@@ -233,8 +246,11 @@ class Catalogue:
         with self._db:
             self._db.executemany(
                 "UPDATE photos SET size = ?, modified = ?, changed = ?, digest = ?, parts = ?, "
-                "missing = 0 WHERE id = ?",
-                ((*file.stamp, file.digest, parts, key) for key, file, parts in files),
+                "taken = ?, missing = 0 WHERE id = ?",
+                (
+                    (*file.stamp, file.digest, parts, str(file.taken), key)
+                    for key, file, parts in files
+                ),
             )
 
     def unstamp(self, keys: Iterable[int]) -> None:
@@ -341,6 +357,10 @@ class Catalogue:
     def footage(self) -> tuple[int, int]:
         """The number of videos, and of their kept frames."""
         return self._db.execute("SELECT count(*), coalesce(sum(frames), 0) FROM videos").fetchone()
+
+    def frames(self) -> dict[int, int]:
+        """How many frames were kept of each video, by its id."""
+        return dict(self._db.execute("SELECT id, frames FROM videos"))
 
     def damaged_videos(self, within: str) -> list[Skipped]:
         """The videos in a folder of which only a part could be read."""

@@ -22,10 +22,12 @@ from clipdiet.gallery.relevance import (
     relevance,
     text_evidence,
 )
+from clipdiet.gallery.scope import Scope
 from clipdiet.gallery.video import predictor
 from clipdiet.gallery.video.codec import FrameCoder, Stretch
 from clipdiet.gallery.video.moments import best_moments
 from clipdiet.runtime.encoder import Encoder, Vectors
+from clipdiet.runtime.index.ids import Ids
 from clipdiet.runtime.index.index import MAX_K, Index
 from clipdiet.runtime.pixels import Photo
 
@@ -71,23 +73,27 @@ def find_hits(
     image: Photo | None,
     k: int,
     with_missing: bool,
+    scope: Scope,
 ) -> tuple[tuple[Hit, ...], int]:
     """The best `k` hits, and how many files would be among them if they were not missing."""
+    catalogue = gallery.catalogue
+    among = scope.ids(catalogue)
     (query,) = (
         encoder.encode_texts([text or ""]) if image is None else encoder.encode_images([image])
     )
     wanted, hidden = max(k, CANDIDATES), 0
-    matches = _matches(gallery, encoder, query, wanted, set())
+    matches = _matches(gallery, encoder, query, wanted, among)
     is_folder = cache(os.path.isdir)
     if not with_missing and any(_is_away(match.entry, is_folder) for match in matches):
         hidden = len({m.entry.id for m in matches[:k] if _is_away(m.entry, is_folder)})
-        missing = gallery.catalogue.entries(gallery.catalogue.missing_ids())
-        away = {entry.id for entry in missing if _is_away(entry, is_folder)}
-        matches = _matches(gallery, encoder, query, wanted, away)
+        missing = catalogue.entries(catalogue.missing_ids())
+        away = [entry.id for entry in missing if _is_away(entry, is_folder)]
+        present = np.setdiff1d(catalogue.ids() if among is None else among, away)
+        matches = _matches(gallery, encoder, query, wanted, present)
     if not matches or not len(best := _vectors(matches[:CANDIDATES])):
         return (), hidden
 
-    items = max(1, len(gallery.codes) + gallery.catalogue.footage()[1])
+    items = max(1, _count_items(gallery, among))
     if image is None:
         rivals = encoder.encode_texts(rival_prompts()) if encoder.rivals is None else encoder.rivals
         evidence = text_evidence(query, best, rivals, items)
@@ -98,6 +104,14 @@ def find_hits(
     scores = np.array([hit.score for hit in hits])
     chances = relevance(evidence, scores, image is None, gallery.by_teacher)
     return tuple(map(_finished, hits, chances)), hidden
+
+
+def _count_items(gallery: Gallery, among: Ids | None) -> int:
+    """How many photos and frames of video were searched."""
+    if among is None:
+        return len(gallery.codes) + gallery.catalogue.footage()[1]
+    frames = gallery.catalogue.frames()
+    return len(among) + sum(frames[key] - 1 for key in np.intersect1d(among, list(frames)))
 
 
 def _finished(hit: Hit, chance: float) -> Hit:
@@ -116,10 +130,10 @@ def _is_away(entry: Entry, is_folder: Callable[[str], bool]) -> bool:
 
 
 def _matches(
-    gallery: Gallery, encoder: Encoder, query: Vectors, wanted: int, away: set[int]
+    gallery: Gallery, encoder: Encoder, query: Vectors, wanted: int, among: Ids | None
 ) -> list[_Match]:
-    """The best photos and scenes of video other than those that are `away`, best first."""
-    best_of = partial(_photos, gallery, encoder, query, wanted, away)
+    """The best photos and scenes of video, of all files or of those `among`, best first."""
+    best_of = partial(_photos, gallery, encoder, query, wanted, among)
     photos = best_of(gallery.codes, 1)
     if gallery.parts is not None:
         for key, part in best_of(gallery.parts, IDS_A_PHOTO).items():
@@ -127,7 +141,7 @@ def _matches(
                 photos[key] = part
     matches = list(photos.values())
     if gallery.catalogue.footage()[1]:
-        matches += _moments(gallery, query, wanted, away)
+        matches += _moments(gallery, query, wanted, among)
     return sorted(matches, key=lambda match: -match.hit.score)[:wanted]
 
 
@@ -136,15 +150,15 @@ def _photos(
     encoder: Encoder,
     query: Vectors,
     wanted: int,
-    away: set[int],
+    among: Ids | None,
     index: Index,
     ids_a_photo: int,
 ) -> dict[int, _Match]:
     """The best photos of one index by their ids, each by the best of its codes."""
-    allowed = None
-    if away:
+    allowed = among
+    if among is not None and ids_a_photo > 1:
         allowed = index.ids()
-        allowed = allowed[~np.isin(allowed // ids_a_photo, list(away))]
+        allowed = allowed[np.isin(allowed // ids_a_photo, among)]
     most = min(MAX_K, max(1, len(index)))
     asked, entry_of = min(wanted, most), cache(gallery.catalogue.entry)
     while True:
@@ -162,23 +176,25 @@ def _photos(
         asked = min(most, 4 * asked)
 
 
-def _moments(gallery: Gallery, query: Vectors, wanted: int, away: set[int]) -> Iterator[_Match]:
+def _moments(gallery: Gallery, query: Vectors, wanted: int, among: Ids | None) -> Iterator[_Match]:
     catalogue = gallery.catalogue
-    for scene in best_moments(_decoded(gallery, away), gallery.codes.codebook, query, wanted):
+    for scene in best_moments(_decoded(gallery, among), gallery.codes.codebook, query, wanted):
         if entry := catalogue.entry(scene.video):
             end = scene.end or max(scene.time, round(catalogue.seconds(scene.video), 1))
             hit = Hit(entry.path, scene.score, 0, scene.start, end, scene.time)
             yield _Match(hit, entry, partial(gallery.codes.codebook.restore, scene.coordinates))
 
 
-def _decoded(gallery: Gallery, away: set[int]) -> Iterator[tuple[int, Stretch]]:
-    present = (row for row in gallery.catalogue.stretches() if row[1] not in away)
+def _decoded(gallery: Gallery, among: Ids | None) -> Iterator[tuple[int, Stretch]]:
+    videos = list(gallery.catalogue.frames())
+    wanted = set(videos if among is None else np.intersect1d(among, videos).tolist())
+    present = (row for row in gallery.catalogue.stretches() if row[1] in wanted)
     for weights, rows in groupby(present, itemgetter(0)):
         try:
             coder = FrameCoder(gallery.codes.codebook, predictor.from_bytes(weights))
             while batch := list(islice(rows, _STRETCHES_AT_ONCE)):
-                _, videos, stored = zip(*batch, strict=True)
-                yield from zip(videos, coder.decode(stored), strict=True)
+                _, keys, stored = zip(*batch, strict=True)
+                yield from zip(keys, coder.decode(stored), strict=True)
         except ValueError as error:
             raise Damaged(f"{gallery.folder}: the index is damaged ({error})") from error
 

@@ -13,6 +13,7 @@ from clipdiet import progress
 from clipdiet.data.walk import is_video, lies_in
 from clipdiet.errors import DamagedVideo, MissingExtra, Skipped, UnreadablePhoto
 from clipdiet.gallery.catalogue import Entry, File, LeftOut
+from clipdiet.gallery.dates import taken
 from clipdiet.gallery.embedding import PhotoEmbedder
 from clipdiet.gallery.gallery import Gallery
 from clipdiet.gallery.scan import ChangedFile, Scan
@@ -142,13 +143,16 @@ class Refresh:
         return shows_same(path, vector, codes.codebook.decoder.real[-1], self.embedder.encoder)
 
     def _read(self, change: ChangedFile) -> File | None:
-        """Hash a file, or list it as skipped."""
+        """Hash and date a file, or list it as skipped."""
         try:
             if is_video(change.path):
                 check_extra()
             if not os.path.isfile(change.path):  # Reading a pipe would never end.
                 raise OSError(None, "not a file")
-            return File(change.path, change.stamp, digest(Path(change.path)))
+            checksum = digest(Path(change.path))
+            return File(
+                change.path, change.stamp, checksum, taken(change.path, change.stamp.modified)
+            )
         except (OSError, MissingExtra) as error:
             self.changes.skipped.append(
                 Skipped(change.path, str(getattr(error, "strerror", error)))

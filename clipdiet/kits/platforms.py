@@ -57,8 +57,9 @@ def _write_c(folder: Path, model: KitModel, profile: Profile | None) -> list[str
     remark = "/* The fields of a device profile that bench.c does not measure. */"
     (folder / "profile.h").write_text(f"{remark}\n#define PROFILE_FIELDS {fields}\n")
     notes = write_micro(folder / "micro", model, profile) if file else []
-    if model.kind != "onnx":
-        notes.append(f"Its {model.kind} files need a cd_runtime of yours: see docs/c-library.md.")
+    kind = "rknn" if profile and profile.rknn else model.kind
+    if kind != "onnx":
+        notes.append(f"Its {kind} files need a cd_runtime of yours: see docs/c-library.md.")
     return notes
 
 
@@ -108,6 +109,10 @@ def choose_format(
     formats = PLATFORMS[name].formats
     if len(wanted) > 1:
         raise InputError(f"a kit holds one format, not {' and '.join(wanted)}")
+    if name == "android" and profile and profile.rknn:
+        raise InputError(
+            f"{profile.name} has a runtime of its own. Export --for c, and bring that."
+        )
     if wanted and wanted[0] not in formats:
         asker = f"{profile.name} takes" if profile else "--format asks for"
         raise InputError(

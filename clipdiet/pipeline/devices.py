@@ -1,7 +1,7 @@
 """`clipdiet devices`: the profiles, and how a bundle or a classifier fits each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clipdiet.devices.profile import Profile, load_profile, profile_files
@@ -21,7 +21,13 @@ class Devices:
 def devices(bundle: StrPath | None = None, names: Sequence[StrPath] = ()) -> Devices:
     """List all profiles, or those in `names`, and check a `bundle` or a classifier file on them."""
     profiles = tuple(map(load_profile, names or profile_files()))
-    return Devices(profiles, tuple(_findings(bundle, profiles)) if bundle else ())
+    if not bundle:
+        return Devices(profiles, ())
+    from clipdiet.devices import rknn
+
+    # No extra brings Rockchip's compiler. Unless its device was named, the lists alone will do.
+    checked = [p if names or rknn.is_installed() else replace(p, rknn=None) for p in profiles]
+    return Devices(profiles, tuple(_findings(bundle, checked)))
 
 
 def _findings(source: StrPath, profiles: Sequence[Profile]) -> list[Finding]:

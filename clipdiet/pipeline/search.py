@@ -1,5 +1,6 @@
 """`clipdiet search`: the photos and videos of a gallery that match a sentence or another photo."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from clipdiet.gallery.contact_sheet import check_sheet, write_sheet
 from clipdiet.gallery.gallery import Gallery, identity
 from clipdiet.gallery.query import Hit, find_hits
 from clipdiet.gallery.relevance import SearchVerdict, verdict
+from clipdiet.gallery.scope import Scope, When
 from clipdiet.runtime.backends import Backend
 from clipdiet.runtime.index.search import kernel_name
 from clipdiet.runtime.pixels import Photo
@@ -37,12 +39,16 @@ def search(
     backend: Backend | None = None,
     html: StrPath | None = None,
     missing: bool = False,
+    within: StrPath | Iterable[StrPath] = (),
+    after: When | None = None,
+    before: When | None = None,
 ) -> Found:
     """Find the best `k` photos and scenes of video for `text` or for `image`.
 
     The query is embedded by the gallery's own towers, or by any `model` of the same space. `html`
     gets a contact sheet.
     `missing` also finds the files that the last refresh missed, such as an unmounted drive's.
+    `within` narrows it to some folders, and `after` and `before` to a time of taking.
     """
     if (text is None) == (image is None):
         raise InputError("search needs either a text or --image, and not both")
@@ -52,7 +58,7 @@ def search(
         raise InputError(f"k must be 1 or more, not {k}")
     if html:
         check_sheet(Path(html), k)
-    folder = Path(gallery)
+    folder, scope = Path(gallery), Scope.of(within, after, before)
     given = load_model(model, backend) if model else None
     while True:  # A migration may swap the folder while it is being read.
         restore(folder)
@@ -60,7 +66,7 @@ def search(
         try:
             with Gallery.open(folder) as opened:
                 encoder = given or opened.model(backend)
-                hits, hidden = find_hits(opened, encoder, text, image, k, missing)
+                hits, hidden = find_hits(opened, encoder, text, image, k, missing, scope)
                 of_teacher = opened.by_teacher
             if identity(folder) == before:
                 break

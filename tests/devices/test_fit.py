@@ -15,7 +15,7 @@ from onnx import helper
 from torch import nn
 
 from clipdiet.calibration.ranges import apply, calibrate, observe
-from clipdiet.devices import float16, qnn
+from clipdiet.devices import float16, qnn, rknn
 from clipdiet.devices.check import check
 from clipdiet.devices.profile import load_profile, profile_files
 from clipdiet.distill.recipe import load_recipe
@@ -36,9 +36,10 @@ from tests.operators import EXAMPLES, lowered, small_pixels
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)
 
 
-def test_the_starter_fits_every_device():
+def test_the_starter_fits_every_device(monkeypatch):
+    monkeypatch.delenv(rknn.PYTHON_VARIABLE, raising=False)  # test_rknn.py has that compiler.
     found = devices("starter")
-    assert len(found.profiles) == 8 and [f for f in found.findings if not f.passed] == []
+    assert len(found.profiles) == 9 and [f for f in found.findings if not f.passed] == []
     placed = {(f.device, f.tower) for f in found.findings if f.subject == "placement"}
     compiled = ("ethos-u55", "ethos-u65", "ethos-u85", "hexagon")
     assert placed == {(device, tower) for device in compiled for tower in ("image", "text")}
@@ -150,7 +151,12 @@ def test_an_unsupported_operator_fails_on_hexagon(tmp_path):
     onnx.save(model, tmp_path / "image.onnx")
     (tmp_path / "out").mkdir()
     (finding,) = qnn.compile_model(
-        tmp_path / "image.onnx", load_profile("hexagon"), "image", tmp_path / "out", lambda run: 1
+        tmp_path / "image.onnx",
+        load_profile("hexagon"),
+        "image",
+        tmp_path / "out",
+        [],
+        lambda runs: 1,
     )
     assert not finding.passed and "CPU" in finding.summary
 

@@ -83,6 +83,13 @@ int main(void) {
         } else if (is("count")) {
             uint64_t items;
             reply(cd_index_count(index, &items), &items, 8);
+        } else if (is("ids")) {
+            int64_t *ids;
+            size_t n;
+            int status = cd_index_ids(index, &ids, &n);
+            reply(status, held[held_count++] = ids, 8 * n);
+        } else if (is("compact")) {
+            reply(cd_index_compact(index), NULL, 0);
         } else if (is("add")) {
             int64_t *ids = receive(8 * number(1));
             reply(cd_index_add(index, ids, receive(4 * number(1) * number(2)), number(1), number(2),

@@ -54,13 +54,17 @@ class FeatureCache:
         cut, source = self.cluster.first(lambda: self._deepest_stored(network, name))
         if cut == name:
             return source
-        network.to(self.cluster.device).eval()
+        device = self.cluster.device
+        network.to(device).eval()
+        # The layers that train on these values run in the same precision.
+        in_bfloat16 = self.cluster.precision == "bf16-mixed" and not network.int8
 
         def compute(part: Positions) -> Tensor:
-            given = read_value(cut, source, part, self.cluster.device)
-            return network.compute(given, [name])[name]
+            given = read_value(cut, source, part, device)
+            with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
+                return network.compute(given, [name])[name].float()
 
-        size = 512 if self.cluster.device.type == "cuda" or source.shape[:2] == (1, 1) else 16
+        size = 512 if device.type == "cuda" or source.shape[:2] == (1, 1) else 16
         rows = self._fill(self._rows(network, name), len(source), compute, size, "Features")
         network.cpu()
         return rows

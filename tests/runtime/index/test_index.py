@@ -63,16 +63,16 @@ def test_it_behaves_as_a_dict(opener, codebook, small_limits):
         def search_within(self, ids):
             assert_holds(self.handles[0], codebook, self.expected, allowed=ids)
 
-        @rule()
-        def compact_and_reopen(self):
-            self.handles[1].compact()
+        @rule(who=st.sampled_from([0, 1]))
+        def compact_and_reopen(self, who):
+            self.handles[who].compact()
             self.handles[0].close()
             self.handles[0] = opener.open(self.path)
 
         @invariant()
         def agrees(self):
             assert len(self.handles[0]) == len(self.expected)
-            assert self.handles[1].ids().tolist() == sorted(self.expected)
+            assert [x.ids().tolist() for x in self.handles] == [sorted(self.expected)] * 2
             assert_holds(self.handles[0], codebook, self.expected)
 
         def teardown(self):
@@ -194,13 +194,13 @@ def test_another_index_s_codebook_is_refused(opener, varied):
         opener.open(varied)
 
 
-def test_compact_leaves_no_code_of_a_removed_item(varied):
-    with Index.open(varied) as index:
+def test_compact_leaves_no_code_of_a_removed_item(opener, varied):
+    with Index.open(varied) as index, opener.open(varied) as compacting:
         ids, codes = next(index.items())
         fine = codes[0, index.codebook.scan_bytes :].tobytes()
         index.remove(ids[:1])
         assert any(fine in path.read_bytes() for path in varied.iterdir())
-        index.compact()
+        compacting.compact()
         assert not any(fine in path.read_bytes() for path in varied.iterdir())
         assert len(index) == 440
 

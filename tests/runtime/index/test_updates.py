@@ -78,7 +78,7 @@ def test_generations_are_searched_and_changed_as_one(opener, codebook, tmp_path,
                 assert np.isclose(ours.vectors(ids), wanted, atol=1e-5).all(1).mean() >= 0.8
                 expected |= zip(ids.tolist(), ours.vectors(ids), strict=True)
             if turn % 7 == 6:
-                ours.compact()
+                writer.compact()
             scores, found = other.search(QUERIES[:2], len(expected) + 1)
             assert sorted(found[0]) == [-1, *sorted(expected)] and (np.diff(scores) <= 0).all()
             exact = [expected[i] @ QUERIES[0] for i in found[0, :-1]]

@@ -18,6 +18,7 @@ from clipdiet.runtime.pictures.depth import Levels, Samples
 # A bare codestream, and a container of boxes.
 MARKS = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n")
 _HEADER_BYTES = 1 << 14
+_MOST_EXIF = 1 << 20
 # libjxl's JXL_DEC_COLOR_ENCODING and JXL_COLOR_PROFILE_TARGET_DATA.
 _COLOUR_EVENT, _OF_PIXELS = 0x100, 1
 
@@ -38,6 +39,17 @@ def decode(file: BinaryIO, request: Request) -> Picture:
     except (RuntimeError, ValueError) as error:
         raise OSError(DAMAGED) from error
     return Picture(_pixels(channels, header), colour=header.colour or _icc_profile(content))
+
+
+def exif(content: bytes) -> bytes:
+    """The EXIF of a file, which may be compressed with Brotli. Empty if it has none."""
+    for name, body in boxes(content if content.startswith(MARKS[1]) else b""):
+        if name == b"brob" and body[:4] == b"Exif":
+            codecs = import_extra("imagecodecs", "JPEG XL")
+            name, body = b"Exif", memoryview(codecs.brotli_decode(body[4:], out=_MOST_EXIF))
+        if name == b"Exif":  # It starts with the offset of its TIFF header.
+            return bytes(body[4 + int.from_bytes(body[:4]) :])
+    return b""
 
 
 def _pixels(channels: NDArray, header: Header) -> Image.Image | Samples:
