@@ -10,7 +10,7 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 
 SEARCH = ["bytes", "checksum", "codebook", "search", "shortlist", "threads"]
-KERNELS = ["kernel_portable", "kernel_avx2", "kernel_neon"]
+KERNELS = ["kernel_portable", "kernel_avx2", "kernel_avx512", "kernel_neon"]
 
 setup(
     packages=[*find_packages(include=["clipdiet*"]), "clipdiet.native"],

@@ -17,7 +17,7 @@ from PIL import Image
 
 from clipdiet.data.folders import list_folder
 from clipdiet.pipeline.index import index
-from clipdiet.runtime.index.search import CORES
+from clipdiet.runtime.kernel import CORES
 
 SIZE, DISTINCT, PHOTOS, FILES = (4032, 3024), 24, 240, 100_000
 PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"

@@ -19,7 +19,7 @@ from clipdiet.data.metrics import agreement
 from clipdiet.quant import train_codebook
 from clipdiet.runtime import Codebook, Index, kernel_name
 from clipdiet.runtime.encoder import Vectors
-from clipdiet.runtime.index import search
+from clipdiet.runtime.kernel import CORES
 from clipdiet.runtime.pq.codebook import Codes, pack_nibbles
 
 BATCH = 2_000_000
@@ -68,7 +68,7 @@ def measure_search(index: Index, queries: Vectors) -> None:
     rows = []
     for probe in (1, 0.3, None, 0.05, 0.02):
         rates = []
-        for clients, threads in ((1, search.CORES), (search.CORES, 1)):
+        for clients, threads in ((1, CORES), (CORES, 1)):
             with ThreadPoolExecutor(clients) as pool:
                 started = time.perf_counter()
                 answers = list(

@@ -52,6 +52,22 @@ static void estimate_lengths(cd_codebook *book) {
     book->longest /= fmax(narrowness, 1 / 8.0);
 }
 
+/* Work out what encoding reads. */
+static bool make_real(cd_layer *layer) {
+    size_t size = layer->size, bytes = (layer->slots + layer->subspaces) * size * sizeof(float);
+    if (!(layer->real = cd_allocate_aligned(bytes))) return false;
+    layer->lengths = layer->real + layer->slots * size;
+    memset(layer->real, 0, bytes);
+    for (uint32_t j = 0; j < layer->subspaces; j++)
+        for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++)
+            for (size_t c = 0; c < size; c++) {
+                float x = (float)(layer->centroids[slot * size + c] - 128) * layer->steps[slot];
+                layer->real[slot * size + c] = x;
+                layer->lengths[j * size + c] += x * x;
+            }
+    return true;
+}
+
 static cd_status parse(cd_codebook *book) {
     const uint8_t *header = book->transforms.data;
     if (book->transforms.size < CD_ALIGNMENT || memcmp(header, "CDCODEBK", 8)) return CD_DAMAGED;
@@ -81,7 +97,7 @@ static cd_status parse(cd_codebook *book) {
     memcpy(lengths, header + 40, sizeof lengths);
     book->shortest = lengths[0], book->longest = lengths[1];
     if (!book->longest) estimate_lengths(book);
-    return CD_OK;
+    return make_real(&book->scan) && make_real(&book->fine) ? CD_OK : CD_MEMORY;
 }
 
 cd_status cd_codebook_parse(cd_bytes centroids, cd_bytes transforms, cd_codebook **codebook) {
@@ -92,11 +108,8 @@ cd_status cd_codebook_parse(cd_bytes centroids, cd_bytes transforms, cd_codebook
         book->transforms = transforms;
         status = parse(book);
     }
-    if (status) {
-        free(centroids.data);
-        free(transforms.data);
-        free(book);
-    }
+    if (!book) free(centroids.data), free(transforms.data);
+    else if (status) cd_codebook_close(book);
     *codebook = status ? NULL : book;
     return status;
 }
@@ -105,6 +118,8 @@ void cd_codebook_close(cd_codebook *codebook) {
     if (!codebook) return;
     free(codebook->centroids.data);
     free(codebook->transforms.data);
+    free(codebook->scan.real);
+    free(codebook->fine.real);
     free(codebook);
 }
 
@@ -112,60 +127,6 @@ size_t cd_codebook_dim(const cd_codebook *codebook) { return codebook->dim; }
 
 size_t cd_code_bytes(const cd_codebook *codebook) {
     return cd_scan_bytes(codebook) + codebook->fine.subspaces;
-}
-
-/* The nearest centroid of each half of subspace j to `sign * rest`, and its distance. */
-static void nearest(const cd_layer *layer, uint32_t j, const float *rest, float sign,
-                    uint8_t best[2], float least[2]) {
-    float distances[256] = {0};
-    for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++) {
-        const uint8_t *row = layer->centroids + (size_t)slot * layer->size;
-        float x = sign * rest[layer->axes[slot]], step = layer->steps[slot];
-        for (uint32_t c = 0; c < layer->size; c++) {
-            float difference = x - (float)(row[c] - 128) * step;
-            distances[c] += difference * difference;
-        }
-    }
-    for (uint32_t half = 0, c = 0; half < 2; half++)
-        for (best[half] = (uint8_t)c, least[half] = distances[c]; 2 * c < (half + 1) * layer->size;
-             c++)
-            if (distances[c] < least[half]) best[half] = (uint8_t)c, least[half] = distances[c];
-}
-
-/* Choose the nearest centroid of subspace j, and take it off the coordinates. */
-static uint8_t quantize(const cd_layer *layer, uint32_t j, float *rest) {
-    uint8_t halves[2];
-    float least[2];
-    nearest(layer, j, rest, 1, halves, least);
-    uint8_t best = halves[least[1] < least[0]];
-    for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++)
-        rest[layer->axes[slot]] -=
-            (float)(layer->centroids[(size_t)slot * layer->size + best] - 128) * layer->steps[slot];
-    return best;
-}
-
-/* The bytes of a trellis-coded layer with the least error in all, by Viterbi's algorithm. */
-static void follow_trellis(const cd_layer *layer, const float *rest, uint8_t *code) {
-    uint8_t best[CD_MOST_CODE_BYTES][2][2], before[CD_MOST_CODE_BYTES][CD_STATES];
-    float errors[CD_STATES], next[CD_STATES], least[2][2];
-    for (unsigned state = 0; state < CD_STATES; state++) errors[state] = state ? INFINITY : 0;
-    for (uint32_t j = 0; j < layer->subspaces; j++) {
-        for (int sign = 0; sign < 2; sign++)
-            nearest(layer, j, rest, sign ? -1 : 1, best[j][sign], least[sign]);
-        for (unsigned state = 0; state < CD_STATES; state++) {
-            unsigned a = state / 2, b = (state + CD_STATES) / 2;
-            float by_a = errors[a] + least[cd_negative(a)][state & 1],
-                  by_b = errors[b] + least[cd_negative(b)][state & 1];
-            before[j][state] = (uint8_t)(by_b < by_a ? b : a);
-            next[state] = by_b < by_a ? by_b : by_a;
-        }
-        memcpy(errors, next, sizeof errors);
-    }
-    unsigned state = 0;
-    for (unsigned other = 1; other < CD_STATES; other++)
-        if (errors[other] < errors[state]) state = other;
-    for (uint32_t j = layer->subspaces; j--; state = before[j][state])
-        code[j] = best[j][cd_negative(before[j][state])][state & 1];
 }
 
 void cd_codebook_mean(const cd_codebook *book, float *mean) {
@@ -178,8 +139,8 @@ static void add_centroid(const cd_codebook *book, const cd_layer *layer, uint32_
                          float sign, float *vector) {
     for (uint32_t slot = layer->bounds[j]; slot < layer->bounds[j + 1]; slot++) {
         const int16_t *row = book->decoder + (size_t)layer->axes[slot] * book->dim;
-        float weight = sign * (float)(layer->centroids[(size_t)slot * layer->size + chosen] - 128) *
-                       layer->steps[slot] * book->decoder_scales[layer->axes[slot]];
+        float weight = sign * layer->real[(size_t)slot * layer->size + chosen] *
+                       book->decoder_scales[layer->axes[slot]];
         for (size_t i = 0; i < book->dim; i++) vector[i] += weight * row[i];
     }
 }
@@ -221,14 +182,7 @@ cd_status cd_encode_by(const cd_codebook *first, const cd_codebook *book, const 
         for (int lane = 0; lane < 8; lane++) sum += lanes[lane];
         rest[axis] = sum * book->encoder_scales[axis];
     }
-    for (uint32_t j = 0; j < book->scan.subspaces; j += 2) {
-        uint8_t low = quantize(&book->scan, j, rest);
-        *code++ = (uint8_t)(low | quantize(&book->scan, j + 1, rest) << 4);
-    }
-    if (book->fine.trellis) follow_trellis(&book->fine, rest, code);
-    else
-        for (uint32_t j = 0; j < book->fine.subspaces; j++)
-            code[j] = quantize(&book->fine, j, rest);
+    cd_fastest_kernel()->quantize(book, rest, code);
     free(centred);
     return CD_OK;
 }

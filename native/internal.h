@@ -123,6 +123,8 @@ typedef struct {
     const uint32_t *bounds, *axes;
     const float *steps;
     const uint8_t *centroids; /* [slots, size] */
+    float *real;              /* the same in real numbers */
+    float *lengths;           /* each centroid's squared length, [subspaces, size] */
     bool trellis;
 } cd_layer;
 
@@ -190,15 +192,23 @@ typedef struct {
                  uint64_t place, cd_candidates *candidates);
     /* The sum over j of +-tables[j][code[j]]. */
     int32_t (*look_up)(const int32_t *tables, const uint8_t *code, size_t bytes, bool trellis);
+    /* The code of a vector's coordinates, which it uses up. */
+    void (*quantize)(const cd_codebook *codebook, float *coordinates, uint8_t *code);
 } cd_kernel;
 
 int32_t cd_look_up(const int32_t *tables, const uint8_t *code, size_t bytes, bool trellis);
+void cd_quantize_plainly(const cd_codebook *codebook, float *coordinates, uint8_t *code);
+int32_t cd_look_up_avx2(const int32_t *tables, const uint8_t *code, size_t bytes, bool trellis);
 
 extern const cd_kernel cd_portable;
-/* The SIMD kernel that this CPU can run, or NULL. */
+/* Each is NULL unless this CPU can run it. */
+const cd_kernel *cd_avx512(void);
 const cd_kernel *cd_avx2(void);
 const cd_kernel *cd_neon(void);
-const cd_kernel *cd_fastest_kernel(void);
+/* Those that it can run, from the fastest on, and then NULL. */
+const cd_kernel *cd_kernel_at(size_t place);
+
+static inline const cd_kernel *cd_fastest_kernel(void) { return cd_kernel_at(0); }
 
 /* ---- search.c ---- */
 

@@ -1,5 +1,5 @@
 /* The hot loops in AVX2. Only these functions are compiled for it, and the CPU is asked first. */
-#include "internal.h"
+#include "quantize.h"
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
@@ -159,7 +159,7 @@ static AVX2 void scan(const uint8_t *codes, size_t blocks, size_t bytes, const u
 }
 
 /* The entries are loaded one by one, since a gather instruction is slow on many CPUs. */
-static AVX2 int32_t look_up(const int32_t *t, const uint8_t *code, size_t bytes, bool trellis) {
+AVX2 int32_t cd_look_up_avx2(const int32_t *t, const uint8_t *code, size_t bytes, bool trellis) {
     if (bytes % 8) return cd_look_up(t, code, bytes, trellis);
     __m256i sums = _mm256_setzero_si256();
     for (uint64_t last = 0; bytes; bytes -= 8, code += 8, t += 8 * 256) {
@@ -176,9 +176,14 @@ static AVX2 int32_t look_up(const int32_t *t, const uint8_t *code, size_t bytes,
     return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 0xB1)));
 }
 
+static __attribute__((target("avx2,fma"))) void quantize(const cd_codebook *book, float *rest,
+                                                         uint8_t *code) {
+    cd_quantize(book, rest, code);
+}
+
 const cd_kernel *cd_avx2(void) {
-    static const cd_kernel kernel = {"avx2", project, table, scan, look_up};
-    return __builtin_cpu_supports("avx2") ? &kernel : NULL;
+    static const cd_kernel kernel = {"avx2", project, table, scan, cd_look_up_avx2, quantize};
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kernel : NULL;
 }
 
 #else

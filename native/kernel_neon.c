@@ -81,7 +81,7 @@ static void scan(const uint8_t *codes, size_t blocks, size_t bytes, const uint8_
 }
 
 const cd_kernel *cd_neon(void) {
-    static const cd_kernel kernel = {"neon", project, table, scan, cd_look_up};
+    static const cd_kernel kernel = {"neon", project, table, scan, cd_look_up, cd_quantize_plainly};
     return &kernel;
 }
 

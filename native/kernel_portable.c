@@ -1,5 +1,5 @@
 /* The hot loops in plain C, and the choice of a kernel. */
-#include "internal.h"
+#include "quantize.h"
 
 /* Sums are unsigned so that a damaged file makes them wrap, as SIMD does, and nothing worse. */
 static void project(const int16_t *matrix, size_t rows, size_t dim, const int16_t *vectors,
@@ -45,8 +45,15 @@ int32_t cd_look_up(const int32_t *tables, const uint8_t *code, size_t bytes, boo
     return sum;
 }
 
-const cd_kernel cd_portable = {"portable", project, table, scan, cd_look_up};
+void cd_quantize_plainly(const cd_codebook *book, float *rest, uint8_t *code) {
+    cd_quantize(book, rest, code);
+}
 
-const cd_kernel *cd_fastest_kernel(void) {
-    return cd_avx2() ? cd_avx2() : cd_neon() ? cd_neon() : &cd_portable;
+const cd_kernel cd_portable = {"portable", project, table, scan, cd_look_up, cd_quantize_plainly};
+
+const cd_kernel *cd_kernel_at(size_t place) {
+    const cd_kernel *all[] = {cd_avx512(), cd_avx2(), cd_neon(), &cd_portable};
+    for (size_t i = 0; i < sizeof all / sizeof *all; i++)
+        if (all[i] && !place--) return all[i];
+    return NULL;
 }

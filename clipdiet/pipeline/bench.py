@@ -18,7 +18,7 @@ from clipdiet.export.packaged import can_write_tflite
 from clipdiet.runtime.backends import Accelerator, Backend, onnx_providers, tflite_package
 from clipdiet.runtime.bundle import Bundle
 from clipdiet.runtime.card import check_whole, format_of, read_card
-from clipdiet.runtime.index.search import CORES, kernel_name
+from clipdiet.runtime.kernel import CORES, kernel_name
 from clipdiet.storage import StrPath, replacing
 
 

@@ -21,8 +21,8 @@ from clipdiet.gallery.video.predictor import load_predictor
 from clipdiet.gallery.video.reader import check_rate
 from clipdiet.quant.pq.train import MIN_VECTORS, check_code_bytes
 from clipdiet.runtime.backends import Backend
-from clipdiet.runtime.index.search import kernel_name
 from clipdiet.runtime.index.updates import CodebookFit, Updates
+from clipdiet.runtime.kernel import kernel_name
 from clipdiet.storage import StrPath
 from clipdiet.teachers.load import ModelSource, load_model
 

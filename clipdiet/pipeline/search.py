@@ -11,7 +11,7 @@ from clipdiet.gallery.query import Hit, find_hits
 from clipdiet.gallery.relevance import SearchVerdict, verdict
 from clipdiet.gallery.scope import Scope, When
 from clipdiet.runtime.backends import Backend
-from clipdiet.runtime.index.search import kernel_name
+from clipdiet.runtime.kernel import kernel_name
 from clipdiet.runtime.pixels import Photo
 from clipdiet.storage import StrPath, restore
 from clipdiet.teachers.load import ModelSource, load_model

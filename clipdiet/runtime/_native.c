@@ -1,4 +1,4 @@
-/* Python's way into the C library's search. Only index/search.py and checksum.py call it. */
+/* Python's way into the C library's search and encoder. kernel.py loads it. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
@@ -25,9 +25,20 @@ static PyObject *raise_status(cd_status status) {
 }
 
 static PyObject *kernels(PyObject *self, PyObject *unused) {
-    const cd_kernel *fastest = cd_fastest_kernel();
-    return fastest == &cd_portable ? Py_BuildValue("(s)", fastest->name)
-                                   : Py_BuildValue("(ss)", fastest->name, cd_portable.name);
+    size_t count = 0;
+    while (cd_kernel_at(count)) count++;
+    PyObject *names = PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; names && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(cd_kernel_at(i)->name);
+        if (!name || PyTuple_SetItem(names, (Py_ssize_t)i, name)) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static const cd_kernel *kernel_called(const char *name) {
+    for (size_t i = 0; cd_kernel_at(i); i++)
+        if (!strcmp(cd_kernel_at(i)->name, name)) return cd_kernel_at(i);
+    return &cd_portable;
 }
 
 static PyObject *checksum(PyObject *self, PyObject *content) {
@@ -57,6 +68,28 @@ static PyObject *codebook(PyObject *self, PyObject *args) {
     }
     cd_status status = cd_codebook_parse(copies[0], copies[1], &book);
     return status ? raise_status(status) : PyCapsule_New(book, "codebook", free_codebook);
+}
+
+static PyObject *quantize(PyObject *self, PyObject *args) {
+    PyObject *capsule;
+    Py_buffer coordinates, codes;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "Ow*w*s", &capsule, &coordinates, &codes, &name)) return NULL;
+    const cd_codebook *book = PyCapsule_GetPointer(capsule, "codebook");
+    size_t bytes = book ? cd_code_bytes(book) : 1, count = (size_t)codes.len / bytes;
+    if (book && (size_t)coordinates.len != count * book->axes * sizeof(float))
+        raise_status(CD_INVALID);
+    else if (book) {
+        const cd_kernel *kernel = kernel_called(name);
+        PyThreadState *state = PyEval_SaveThread();
+        for (size_t i = 0; i < count; i++)
+            kernel->quantize(book, (float *)coordinates.buf + i * book->axes,
+                             (uint8_t *)codes.buf + i * bytes);
+        PyEval_RestoreThread(state);
+    }
+    PyBuffer_Release(&coordinates);
+    PyBuffer_Release(&codes);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static void free_plan(PyObject *capsule) {
@@ -98,11 +131,10 @@ static PyObject *plan(PyObject *self, PyObject *args) {
     own->codebook = Py_NewRef(book);
     own->parts = calloc(count + 1, sizeof *own->parts);
     own->buffers = calloc(ARRAYS * count + 1, sizeof *own->buffers);
-    own->plan =
-        (cd_plan){.codebook = PyCapsule_GetPointer(book, "codebook"),
-                  .parts = own->parts,
-                  .part_count = count,
-                  .kernel = strcmp(kernel, cd_portable.name) ? cd_fastest_kernel() : &cd_portable};
+    own->plan = (cd_plan){.codebook = PyCapsule_GetPointer(book, "codebook"),
+                          .parts = own->parts,
+                          .part_count = count,
+                          .kernel = kernel_called(kernel)};
     if (!own->parts || !own->buffers) PyErr_NoMemory();
     for (size_t p = 0; p < count && !PyErr_Occurred(); p++)
         hold_part(own, PyList_GetItem(parts, p), &own->parts[p]);
@@ -182,6 +214,8 @@ static PyMethodDef methods[] = {
     {"kernels", kernels, METH_NOARGS,
      "The names of the kernels that this CPU runs, fastest first."},
     {"codebook", codebook, METH_VARARGS, "codebook(centroids, transforms)"},
+    {"quantize", quantize, METH_VARARGS,
+     "quantize(codebook, coordinates, codes, kernel): fills the codes, and uses up the float32."},
     {"plan", plan, METH_VARARGS, "plan(codebook, parts, kernel)"},
     {"search", search, METH_VARARGS,
      "search(plan, queries, k, shortlist, probes, threads, numpy.empty): scores and ids, or None "

@@ -1,40 +1,21 @@
 """Search segments: in C if the package was built with a compiler, and otherwise in NumPy."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clipdiet.errors import InputError
-from clipdiet.runtime.checksum import native
 from clipdiet.runtime.encoder import Vectors
 from clipdiet.runtime.index import search_numpy
 from clipdiet.runtime.index.ids import Ids
 from clipdiet.runtime.index.segment import LiveSegment
+from clipdiet.runtime.kernel import CORES, kernel_name, native
 from clipdiet.runtime.pq.codebook import Codebook, as_vectors
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # The C library's index_search.c has the same defaults.
 _SCORED_IN_FULL, _PROBE, _FEWEST_SCANNED = 2048, 0.12, 1_200_000
-
-
-def kernels() -> list[str]:
-    """The kernels that run here, fastest first: `avx2` or `neon`, `portable`, and `numpy`."""
-    return [*(native.kernels() if native else ()), "numpy"]
-
-
-def kernel_name() -> str:
-    """The kernel in use: `$CLIPDIET_KERNEL` if it is set, and otherwise the fastest."""
-    name = os.environ.get("CLIPDIET_KERNEL") or kernels()[0]
-    if name not in kernels():
-        raise InputError(
-            f"CLIPDIET_KERNEL is {name!r}, but here there is only {', '.join(kernels())}"
-        )
-    return name
 
 
 file_stamp: Callable[[bytes], bytes | None] = getattr(native, "stamp", lambda path: None)
@@ -55,7 +36,7 @@ class SearchPlan:
         kernel = kernel_name()
         if kernel != "numpy":
             arrays = [(*part.segment.arrays, part.dead) for part in parts]
-            self.handle = native.plan(_native_codebook(codebook), arrays, kernel)
+            self.handle = native.plan(codebook.in_kernel(), arrays, kernel)
 
     def search(
         self,
@@ -100,10 +81,3 @@ def _search_sizes(
     if probe is None:
         probe = max(_PROBE, max(_FEWEST_SCANNED, 4 * shortlist) / max(1, partitioned))
     return shortlist, math.ceil(min(probe, 1) * partitions)
-
-
-def _native_codebook(codebook: Codebook) -> Any:
-    """The C kernel's copy of `codebook`, which is made once and lives as long as it does."""
-    if "native" not in codebook.__dict__:
-        codebook.__dict__["native"] = native.codebook(*codebook.files)
-    return codebook.__dict__["native"]

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from clipdiet.runtime.checksum import crc32
 from clipdiet.runtime.index.ids import Ids
 from clipdiet.runtime.index.journal import SegmentName, reporting_damage
+from clipdiet.runtime.kernel import crc32
 from clipdiet.runtime.pq.codebook import ALIGNMENT, Codebook, Codes, Sections, unpack_nibbles
 from clipdiet.runtime.pq.kmeans import kmeans, nearest
 from clipdiet.storage import replacing

@@ -19,8 +19,9 @@ from clipdiet.runtime.index.journal import (
     codebook_folder,
     reporting_damage,
 )
-from clipdiet.runtime.index.search import CORES, SearchPlan
+from clipdiet.runtime.index.search import SearchPlan
 from clipdiet.runtime.index.segment import LiveSegment, Segment
+from clipdiet.runtime.kernel import CORES
 from clipdiet.runtime.pq.codebook import CENTROIDS_FILE, TRANSFORMS_FILE, Codebook, naming_codebook
 
 _ROWS_FOR_THREADS = 2**21

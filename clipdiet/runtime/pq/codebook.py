@@ -9,18 +9,20 @@ See Jégou, Douze and Schmid, "Product Quantization for Nearest Neighbor Search"
 import struct
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from clipdiet.errors import Damaged, InputError
-from clipdiet.runtime.checksum import crc32
 from clipdiet.runtime.encoder import Vectors
+from clipdiet.runtime.kernel import CORES, crc32, kernel_name, native
 from clipdiet.runtime.pq import trellis
 from clipdiet.runtime.pq.kmeans import nearest
 from clipdiet.runtime.pq.lengths import Lengths, estimated_lengths, lengths_of
@@ -39,6 +41,8 @@ _MAGIC = b"CDCODEBK"
 _PLAIN, _SIGNED = 1, 2  # The format versions.
 _HEADER = struct.Struct("<8s8I2f")
 _CHUNK = 2048
+# Not on the codebooks themselves, which have to stay fit for pickling.
+_IN_KERNEL: "WeakKeyDictionary[Codebook, object]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,14 +196,25 @@ class Codebook:
     def encode_items(self, checked: Vectors) -> Codes:
         """As `encode`, for vectors that this codebook or its first generation has accepted."""
         codes = np.empty((len(checked), self.code_bytes), np.uint8)
-        for start in range(0, len(checked), _CHUNK):
+
+        def encode_chunk(start: int) -> None:
             rows = slice(start, start + _CHUNK)
             codes[rows] = self.quantize(self.project(checked[rows]))
+
+        if len(checked) <= _CHUNK:
+            encode_chunk(0)
+        else:
+            with ThreadPoolExecutor(CORES) as threads:
+                list(threads.map(encode_chunk, range(0, len(checked), _CHUNK)))
         return codes
 
     def quantize(self, coordinates: Vectors) -> Codes:
         """Encode coordinates [n, axes] as uint8 [n, code_bytes]."""
-        residual = coordinates.copy()
+        residual = np.array(coordinates, np.float32, order="C")
+        if (kernel := kernel_name()) != "numpy":
+            codes = np.empty((len(residual), self.code_bytes), np.uint8)
+            native.quantize(self.in_kernel(), residual, codes, kernel)
+            return codes
         coarse = self.scan.assign(residual[:, self.scan.axes])
         residual[:, self.scan.axes] -= self.scan.look_up(coarse)
         return np.hstack([pack_nibbles(coarse), self.fine.assign(residual[:, self.fine.axes])])
@@ -227,6 +242,12 @@ class Codebook:
                 f"codes must be uint8 [n, {self.code_bytes}], not {array.dtype} {list(array.shape)}"
             )
         return array
+
+    def in_kernel(self) -> object:
+        """The C kernel's copy, which is made once and lives as long as this codebook does."""
+        if self not in _IN_KERNEL:
+            _IN_KERNEL[self] = native.codebook(*self.files)
+        return _IN_KERNEL[self]
 
     @cached_property
     def files(self) -> tuple[bytes, bytes]:

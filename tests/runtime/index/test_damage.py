@@ -15,9 +15,9 @@ import pytest
 
 from clipdiet.errors import Damaged, InputError
 from clipdiet.runtime import Index, Updates
-from clipdiet.runtime.checksum import crc32
 from clipdiet.runtime.index import journal
 from clipdiet.runtime.index.snapshot import Snapshot
+from clipdiet.runtime.kernel import crc32
 from tests.c_library import COpener
 from tests.vectors import draw
 

@@ -11,6 +11,7 @@ from clipdiet.errors import InputError
 from clipdiet.quant import train_classic_codebook, train_codebook
 from clipdiet.runtime import Index
 from clipdiet.runtime.index import search, segment
+from clipdiet.runtime.kernel import kernel_name, kernels
 from tests.c_library import BUILDS, COpener
 from tests.vectors import draw
 
@@ -47,7 +48,7 @@ def gallery(request, tmp_path_factory):
             return path, queries, [index.search(queries, **settings) for settings in SETTINGS]
 
 
-@pytest.mark.parametrize("name", [*search.kernels()[:-1], *BUILDS])
+@pytest.mark.parametrize("name", [*kernels()[:-1], *BUILDS])
 def test_results_equal_the_reference(gallery, name, monkeypatch):
     path, queries, expected = gallery
     if name not in BUILDS:
@@ -57,6 +58,19 @@ def test_results_equal_the_reference(gallery, name, monkeypatch):
             actual = index.search(queries, **settings)
             np.testing.assert_array_equal(actual[1], ids)
             np.testing.assert_array_equal(actual[0], scores)
+
+
+@pytest.mark.parametrize("name", kernels()[:-1])
+def test_codes_have_the_reference_s_error(gallery, name, monkeypatch):
+    with Index.open(gallery[0]) as index:
+        codebook, errors = index.codebook, []
+    vectors = draw(2500, codebook.dim, seed=5)
+    for kernel in (name, "numpy"):
+        monkeypatch.setenv("CLIPDIET_KERNEL", kernel)
+        coded = codebook.coordinates(codebook.encode(vectors))
+        errors.append(np.square(coded - codebook.project(vectors)).sum(1))
+    # Codes may differ where centroids tie, and after a tie in the scan layer so may the error.
+    assert np.isclose(*errors, rtol=1e-3, atol=0).mean() > 0.98
 
 
 def test_queries_in_any_layout_give_the_same_results(gallery):
@@ -99,13 +113,13 @@ def test_a_reader_that_has_settled_sees_each_later_change_at_once(codebook, tmp_
 
 
 def test_the_c_kernel_was_built():
-    assert "portable" in search.kernels()
+    assert "portable" in kernels()
 
 
 def test_an_unknown_kernel_is_refused(monkeypatch):
     monkeypatch.setenv("CLIPDIET_KERNEL", "quantum")
     with pytest.raises(InputError, match="quantum"):
-        search.kernel_name()
+        kernel_name()
 
 
 @pytest.fixture(scope="module")
