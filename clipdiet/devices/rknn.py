@@ -131,7 +131,7 @@ def _pool_in_stages(model: Any) -> None:
     inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
     sides = {x.name: [d.dim_value for d in x.type.tensor_type.shape.dim[2:]] for x in inferred}
     scales = {node.output[0]: node.input[1:] for node in graph.node}
-    nodes = []
+    nodes: list[Any] = []
     for node in graph.node:
         if node.op_type in ("GlobalAveragePool", "MaxPool"):
             source, window = node.input[0], sides[node.input[0]]

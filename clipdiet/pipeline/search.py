@@ -62,17 +62,17 @@ def search(
     given = load_model(model, backend) if model else None
     while True:  # A migration may swap the folder while it is being read.
         restore(folder)
-        before = identity(folder)
+        inode = identity(folder)
         try:
             with Gallery.open(folder) as opened:
                 encoder = given or opened.model(backend)
                 hits, hidden = find_hits(opened, encoder, text, image, k, missing, scope)
                 of_teacher = opened.by_teacher
-            if identity(folder) == before:
+            if identity(folder) == inode:
                 break
         except (InputError, OSError) as error:
             restore(folder)
-            if identity(folder) != before:
+            if identity(folder) != inode:
                 continue
             if isinstance(error, Damaged):
                 raise Damaged(f"{error}. `clipdiet index` rebuilds it from the photos.") from error
