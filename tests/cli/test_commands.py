@@ -102,7 +102,7 @@ def test_eval_on_captions_and_on_class_folders(photos, tmp_path):
 
 
 def test_devices_bench_and_drift_in_words(sample_photos):
-    assert len(run("devices").stdout.splitlines()) == 8
+    assert len(run("devices").stdout.splitlines()) == 9
     assert "operators on the NPU" in run("devices", "starter", "--device", "ethos-u65").stdout
     assert "starter, onnx   ok" in run("bench", "--backend", "onnx", "--runs", 2).stdout
     assert "The limit is" in run("drift", "starter", sample_photos).stdout
