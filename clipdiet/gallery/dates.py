@@ -11,8 +11,7 @@ from PIL import ExifTags, Image
 
 from clipdiet.data.walk import is_video
 from clipdiet.gallery.video.containers import Clip
-from clipdiet.runtime.pictures.decoders import jxl, pillow, raw
-from clipdiet.runtime.pictures.decoders.picture import import_extra
+from clipdiet.runtime.pictures.decoders import jxl, pillow, raw, tiff
 
 _STATED = re.compile(r"(\d{4})[-:/.](\d\d)[-:/.](\d\d)(?:[ T](\d\d)[:.](\d\d)(?:[:.](\d\d))?)?")
 # As in IMG_20240312_101500, IMG-20240312-WA0001 and "Screenshot 2024-03-12 at 10.15.00".
@@ -20,6 +19,8 @@ _IN_NAME = re.compile(
     r"(?<![\d.])((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)"
     r"(?:(?:[-_ T]| at |)([01]\d|2[0-3])[-_.]?([0-5]\d)[-_.]?([0-5]\d)(?:\d{3})?)?(?!\d)"
 )
+_EXIF_DATE = re.compile(rb"\d{4}:\d\d:\d\d \d\d:\d\d:\d\d")
+_RAW_HEADER = 1 << 20
 _XMP_FIELDS = (b"exif:DateTimeOriginal", b"photoshop:DateCreated", b"xmp:CreateDate")
 # A recorder whose clock was never set says 1904 or 1970.
 _FIRST_VIDEO = datetime(1970, 1, 3)
@@ -33,7 +34,7 @@ def taken(path: str, modified: int) -> datetime:
     on_disk = datetime.fromtimestamp(min(max(0, modified // 10**9), 2**37))
     # Metadata that cannot be read is as good as none, whatever its reader raises.
     with suppress(Exception), open(path, "rb") as file:
-        dates = _of_video(file) if is_video(path) else _of_photo(file, path)
+        dates = _of_video(file) if is_video(path) else _of_photo(file)
         if stated := next(filter(None, dates), None):
             return stated
     named = _date(_IN_NAME.search(os.path.basename(path)))
@@ -53,17 +54,18 @@ def _stated(value: object) -> datetime | None:
     )
 
 
-def _of_photo(file: BinaryIO, path: str) -> Iterator[datetime | None]:
+def _of_photo(file: BinaryIO) -> Iterator[datetime | None]:
     """The dates in a photo's metadata, the most telling first."""
     start = file.read(16)
     file.seek(0)
-    if raw.has_mark(start) or os.path.splitext(path)[1].lower() in raw.SUFFIXES:
-        with import_extra("rawpy", "a RAW file").imread(file) as camera:
-            when = camera.other.timestamp
-        yield when if when > _FIRST_VIDEO else None
-        return
     exif, xmp = Image.Exif(), b""
-    if start.startswith(jxl.MARKS):
+    if start.startswith(tiff.MARKS):  # Most RAW files too, which Pillow would not open.
+        exif.load_from_fp(file)
+    elif raw.has_mark(start):
+        # LibRaw would unpack the whole sensor's data before it gave a date.
+        dates = map(_stated, _EXIF_DATE.findall(file.read(_RAW_HEADER)))
+        yield min(filter(None, dates), default=None)
+    elif start.startswith(jxl.MARKS):
         exif.load(jxl.exif(file.read()))
     else:
         image = Image.open(file, formats=pillow.FORMATS)

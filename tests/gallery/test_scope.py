@@ -58,6 +58,7 @@ def test_jpeg_xl(compressed, tmp_path):
 def test_raw(tmp_path):
     (path := tmp_path / "a.dng").write_bytes(dng(PIXELS, date="2019:07:04 23:30:15"))
     assert taken(str(path), MODIFIED) == SHOT
+    assert date_of(tmp_path, "b.raf", b"FUJIFILMCCD-RAW " + exif().tobytes()) == SHOT
 
 
 def test_a_screenshot_s_xmp(tmp_path):
