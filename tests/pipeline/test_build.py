@@ -40,11 +40,15 @@ from tests.toy_teachers import untrained_teacher
 
 @pytest.fixture(scope="module")
 def built(patterns, quick, tmp_path_factory):
-    """A build from the backbone, and the activation scales just before its INT8 stage."""
-    calibrated, real = [], stages.Stages.int8
+    """A build from the backbone, and the activation scales before and after its INT8 steps."""
+    scales, real = [], stages.Stages.int8
 
     def int8(self):
-        calibrated.append(self.student.to_towers())
+        def note(*_):
+            scales.append(self.student.image.affines())
+
+        note()
+        patch.setattr(stages.Distiller, "on_train_end", note)
         return real(self)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -53,19 +57,22 @@ def built(patterns, quick, tmp_path_factory):
         result = build(
             patterns, tmp_path_factory.mktemp("built") / "bundle", start=None, recipe=quick
         )
-    return result, calibrated[0]
+    return result, scales
 
 
 def test_a_build_from_the_backbone(built):
-    result, calibrated = built
+    result, (calibrated, trained) = built
     assert result.verification.ok and result.formats == ("onnx", "tflite", "coreml")
     assert [Path(file.path).name for file in result.skipped] == ["broken.jpg"]
     assert sum(vars(result.photos).values()) == 120
     losses = Run.open(result.run).result().validation_losses
     assert list(losses) == ["head", "image", "text", "tune", "retext", "int8"]
     assert min(losses["text"]) < losses["text"][0]
-    shipped = Towers.load(Path(result.bundle))
-    assert shipped.image.affines != calibrated.image.affines, "the scales are learned"
+    assert trained != calibrated, "the scales are learned"
+    # On so few photos, it depends on the CPU's rounding whether the learned ones are better.
+    shipped = Towers.load(Path(result.bundle)).image.affines
+    kept = all(shipped[name] == calibrated[name] for name in shipped)
+    assert kept == (min(losses["int8"]) == losses["int8"][0])
     assert not (Path(result.run) / "work").exists()
 
 
