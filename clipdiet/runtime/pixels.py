@@ -210,7 +210,8 @@ def _decode_image(image: Image.Image, request: Request) -> Picture:
 def _is_untouched(image: ImageFile.ImageFile) -> bool:
     """Whether it is still the first frame of an open file, not loaded and not set to shrink."""
     ours = image.format in (*pillow.FORMATS, "MPO")
-    return bool(ours and image.fp and image.tile and not (image.tell() or image.decoderconfig))
+    unread = image.tile or image.format == "AVIF"  # That one lets go of its file once loaded.
+    return bool(ours and image.fp and unread and not (image.tell() or image.decoderconfig))
 
 
 def _reason(error: Exception) -> str:

@@ -332,13 +332,15 @@ def test_jpeg_xl(rgb, grey, worst):
     def encoded(array, **options):
         return imagecodecs.jpegxl_encode(array, effort=2, **options)
 
+    # An imagecodecs without this option marks all deeper samples as linear light.
+    as_linear = {"transfer": 8} if hasattr(imagecodecs.JPEGXL, "TRANSFER_FUNCTION") else {}
     alpha, clear = over_white(rgb)
     for pixels in (rgb, grey):
         assert worst(encoded(pixels, lossless=True, usecontainer=True), pixels) == 0
         assert worst(encoded(pixels, distance=0.1), pixels) < 2
-        # imagecodecs marks deeper samples as linear light.
-        assert worst(encoded(quantized(linear(pixels // 3), 12), bitspersample=12), pixels // 3) < 1
-        assert worst(encoded(quantized(linear(pixels), 16)), pixels) < 1
+        dark = quantized(linear(pixels // 3), 12)
+        assert worst(encoded(dark, bitspersample=12, **as_linear), pixels // 3) < 1
+        assert worst(encoded(quantized(linear(pixels), 16), **as_linear), pixels) < 1
         assert worst(encoded(linear(pixels).astype("f4")), pixels) < 1
     assert worst(encoded(np.dstack([rgb, alpha]).astype("u1")), clear) < 1
     assert worst(encoded(np.stack([rgb, 255 - rgb])), rgb) == 0
