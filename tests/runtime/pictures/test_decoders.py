@@ -332,8 +332,9 @@ def test_jpeg_xl(rgb, grey, worst):
     def encoded(array, **options):
         return imagecodecs.jpegxl_encode(array, effort=2, **options)
 
-    # An imagecodecs without this option marks all deeper samples as linear light.
+    # An imagecodecs without these options does both by itself.
     as_linear = {"transfer": 8} if hasattr(imagecodecs.JPEGXL, "TRANSFER_FUNCTION") else {}
+    not_alpha = {"extrasample": "unspecified"} if hasattr(imagecodecs.JPEGXL, "EXTRA") else {}
     alpha, clear = over_white(rgb)
     for pixels in (rgb, grey):
         assert worst(encoded(pixels, lossless=True, usecontainer=True), pixels) == 0
@@ -345,7 +346,7 @@ def test_jpeg_xl(rgb, grey, worst):
     assert worst(encoded(np.dstack([rgb, alpha]).astype("u1")), clear) < 1
     assert worst(encoded(np.stack([rgb, 255 - rgb])), rgb) == 0
     extra_channel = np.stack([grey, 255 - grey])
-    assert worst(encoded(extra_channel, planar=True, photometric="gray"), grey) == 0
+    assert worst(encoded(extra_channel, planar=True, photometric="gray", **not_alpha), grey) == 0
     wide, profile = wide_gamut(STORED[6](rgb))
     jpeg = saved(wide, "JPEG", icc_profile=profile, exif=exif(TURNED), quality=100, subsampling=0)
     packed = bytes(imagecodecs.jpegxl_encode_jpeg(jpeg))
